@@ -1,0 +1,57 @@
+"""Deep reinforcement learning on TensorFlow 2, in which any Keras model trains correctly."""
+
+from rlphase import networks, objectives, optimizers, schedules
+from rlphase.agents._categorical_dqn import CategoricalDQN, CategoricalDQNConfig
+from rlphase.agents._dqn import DQN, DQNConfig
+from rlphase.agents._gail import GAIL, GAILConfig
+from rlphase.agents._ppo import PPO, PPOConfig
+from rlphase.agents._sac import SAC, SACConfig
+from rlphase.agents._td3 import TD3, TD3Config
+from rlphase.agents._trpo import TRPO, TRPOConfig
+from rlphase.experience._demonstrations import Demonstrations
+from rlphase.experience._transitions import Batch
+from rlphase.networks import Network, as_network
+from rlphase.networks._audit import audit
+from rlphase.optimizers._optimizer import NonFiniteError
+from rlphase.phase import EVAL, EXPLORE, TRAIN, PhaseContext, Phases
+from rlphase.runs._evaluation import evaluate
+from rlphase.runs._plots import plot_learning_curves, plot_return_distribution
+from rlphase.runs._run import StopTraining
+
+__version__ = "0.1.0"
+
+__all__ = [
+    "DQN",
+    "EVAL",
+    "EXPLORE",
+    "GAIL",
+    "PPO",
+    "SAC",
+    "TD3",
+    "TRAIN",
+    "TRPO",
+    "Batch",
+    "CategoricalDQN",
+    "CategoricalDQNConfig",
+    "DQNConfig",
+    "Demonstrations",
+    "GAILConfig",
+    "Network",
+    "NonFiniteError",
+    "PPOConfig",
+    "PhaseContext",
+    "Phases",
+    "SACConfig",
+    "StopTraining",
+    "TD3Config",
+    "TRPOConfig",
+    "as_network",
+    "audit",
+    "evaluate",
+    "networks",
+    "objectives",
+    "optimizers",
+    "plot_learning_curves",
+    "plot_return_distribution",
+    "schedules",
+]

@@ -1,0 +1,149 @@
+"""All that differs between Keras 2 and Keras 3, and every use of their private names."""
+
+import contextlib
+import random
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import keras
+import numpy as np
+import tensorflow as tf
+from tensorflow.python.eager import context, execute
+from tensorflow.python.framework.ops import EagerTensor
+
+from rlphase._checks import import_extra
+
+KERAS_3 = not keras.__version__.startswith("2.")
+
+if keras.backend.backend() != "tensorflow":
+    raise ImportError(
+        f"rlphase needs Keras' TensorFlow backend, but Keras runs on {keras.backend.backend()}. "
+        "Set the environment variable KERAS_BACKEND=tensorflow before Python starts."
+    )
+
+VARIABLE_TYPES = (tf.Variable, keras.Variable) if KERAS_3 else (tf.Variable,)
+OPTIMIZER_TYPES: tuple[type, ...] = (keras.optimizers.Optimizer,)
+if not KERAS_3:
+    OPTIMIZER_TYPES += (keras.optimizers.legacy.Optimizer,)
+
+
+def raw(variable: Any) -> tf.Variable:
+    """The TensorFlow variable behind a Keras one."""
+    return variable if isinstance(variable, tf.Variable) else variable.value
+
+
+def variable_name(variable: Any) -> str:
+    return str(getattr(variable, "path", variable.name))
+
+
+def sublayers(layer: Any, *, recursive: bool = True) -> list[Any]:
+    return list(layer._flatten_layers(include_self=False, recursive=recursive))
+
+
+def layer_kinds(layer: Any) -> list[str]:
+    """The kinds of the stock layers that hold the weights, which tell two architectures of equal shapes apart."""
+    holders = [each for each in sublayers(layer) if each.weights and not sublayers(each)]
+    return [type(each).__name__ for each in holders if type(each).__module__.startswith("keras.")]
+
+
+def own_state(layer: Any) -> list[Any]:
+    """The non-trainable weights of a layer, less those of its sublayers."""
+    return list(layer._non_trainable_variables if KERAS_3 else layer._non_trainable_weights)
+
+
+def seeds(layer: Any) -> list[tf.Variable]:
+    """The variables from which a layer and its sublayers draw their noise."""
+    if KERAS_3:
+        return [raw(variable) for variable in layer.variables if is_seed(variable)]
+    sources = [getattr(each, "_random_generator", None) for each in sublayers(layer)]
+    generators = [getattr(source, "_generator", None) for source in sources]
+    return [generator.state for generator in generators if generator is not None]
+
+
+def is_seed(variable: Any) -> bool:
+    return "seed_generator_state" in variable.name
+
+
+def keep_seed_in_variable(layer: Any) -> None:
+    """Lets a layer's noise be repeated and saved. Keras 2 hides it inside an op unless told otherwise."""
+    source = None if KERAS_3 else getattr(layer, "_random_generator", None)
+    if source is not None and getattr(source, "_generator", None) is None:
+        with tf.init_scope():
+            source._generator = tf.random.Generator.from_seed(source._create_seed(source._seed), "philox")
+        source._rng_type, source._built = source.RNG_STATEFUL, True
+
+
+@contextlib.contextmanager
+def seeded(seed: int) -> Iterator[None]:
+    """Seeds the layers made inside, which draw on Python's global generator, and then puts it back."""
+    keras_2_source = None if KERAS_3 else keras.src.backend._SEED_GENERATOR
+    state, generator = random.getstate(), getattr(keras_2_source, "generator", None)
+    random.seed(seed)
+    if keras_2_source is not None:
+        keras_2_source.generator = None
+    try:
+        yield
+    finally:
+        random.setstate(state)
+        if keras_2_source is not None:
+            keras_2_source.generator = generator
+
+
+def regularizer_losses(layer: Any) -> list[tf.Tensor]:
+    if KERAS_3:
+        return list(layer._get_regularization_losses())
+    penalties = [penalty() for each in (layer, *sublayers(layer)) for penalty in each._callable_losses]
+    return [penalty for penalty in penalties if penalty is not None]
+
+
+def clear_dropout_masks(cell: Any) -> None:
+    """Makes a recurrent cell forget the masks it caches. Other layers are left alone."""
+    if hasattr(cell, "reset_dropout_mask"):
+        cell.reset_dropout_mask()
+        cell.reset_recurrent_dropout_mask()
+
+
+def spectral_normalization(layer: Any) -> Any:
+    if KERAS_3:
+        return keras.layers.SpectralNormalization(layer)
+    # Keras 2's own fails in a training graph.
+    return import_extra("tensorflow_addons", "addons").layers.SpectralNormalization(layer)
+
+
+def build_optimizer(optimizer: Any, variables: Sequence[Any]) -> None:
+    if hasattr(optimizer, "_create_all_weights"):  # Keras 2's legacy optimizers, which Addons extends
+        optimizer._create_all_weights(list(variables))
+    else:
+        optimizer.build(list(variables))
+
+
+def optimizer_variables(optimizer: Any) -> list[tf.Variable]:
+    variables = optimizer.variables
+    return [raw(variable) for variable in (variables if isinstance(variables, list) else variables())]
+
+
+def inside_xla() -> bool:
+    return not tf.executing_eagerly() and tf.__internal__.get_enclosing_xla_context() is not None
+
+
+def direct_call(function: Any, *, inline: bool) -> Callable[[list[np.ndarray]], list[np.ndarray]]:
+    """Calls a concrete function from arrays to arrays, without `tf.function`'s checks on each call.
+
+    For a small network those checks cost more than the maths. `inline` also spares the hand-off to the
+    executor's threads, which suits a function that is a single XLA program.
+    """
+    runtime = context.context()
+    runtime.ensure_initialized()
+    name, outputs, captures = function.name, len(function.outputs), list(function.captured_inputs)
+    attributes = (
+        *("executor_type", "SINGLE_THREADED_EXECUTOR" if inline else ""),
+        *("config_proto", runtime.function_call_options.config_proto_serialized),
+    )
+    function.add_to_graph()
+
+    def call(arrays: list[np.ndarray], _keep_alive: Any = function) -> list[np.ndarray]:
+        inputs = [EagerTensor(array, "") for array in arrays]
+        results = execute.quick_execute(name, outputs, inputs + captures, attributes, runtime)
+        return [result._numpy().copy() for result in results or ()]
+
+    return call

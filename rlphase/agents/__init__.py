@@ -1,0 +1,1 @@
+"""The agents. Import them from `rlphase`."""

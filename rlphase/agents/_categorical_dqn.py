@@ -1,0 +1,88 @@
+"""Categorical DQN, or C51 (Bellemare et al., 2017)."""
+
+import dataclasses
+import warnings
+
+import numpy as np
+import tensorflow as tf
+
+from rlphase._checks import check_number
+from rlphase._compiled import Metrics
+from rlphase.agents._dqn import DQN, DQNConfig
+from rlphase.experience._stepper import Stepper
+from rlphase.experience._transitions import Batch, Relabel
+from rlphase.objectives import categorical_loss, project
+from rlphase.runs._run import Report
+
+_TOLERATED_SHARE, _TOLERATED_UPDATES = 0.05, 100
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class CategoricalDQNConfig(DQNConfig):
+    """The settings of `CategoricalDQN`: those of `DQN`, and the support of the returns."""
+
+    atoms: int = 101
+    """Evenly spaced returns that can be predicted."""
+    v_min: float = -100.0
+    """The lowest. The default range holds all returns of rewards from -1 to 1 at the default discount."""
+    v_max: float = 100.0
+    """The highest."""
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        self._check_counts("atoms", minimum=2)
+        check_number("v_min", self.v_min)
+        check_number("v_max, which lies above v_min,", self.v_max, self.v_min, above=True)
+
+
+class CategoricalDQN(DQN):
+    """DQN that learns the distribution of returns. A `network=` gives logits `[B, A, atoms]`."""
+
+    _config_type = CategoricalDQNConfig
+    _gives_logits = True
+    _updates_outside = 0
+    _warned = False
+
+    @property
+    def support(self) -> np.ndarray:
+        """The return `[atoms]` that each atom stands for."""
+        return np.linspace(self.config.v_min, self.config.v_max, self.config.atoms, dtype=np.float32)
+
+    def head_shape(self) -> tuple[int, ...]:
+        return (self.config.atoms,)
+
+    def q_values(self, outputs: tf.Tensor) -> tf.Tensor:
+        return tf.reduce_sum(tf.nn.softmax(outputs) * self.support, axis=-1)
+
+    def loss(self, outputs: tf.Tensor, next_outputs: tf.Tensor, batch: Batch) -> tf.Tensor:
+        returns = batch.rewards[:, None] + batch.discounts[:, None] * self.support
+        return categorical_loss(outputs, project(returns, tf.nn.softmax(next_outputs), self.support))
+
+    def _named(self, outputs: tf.Tensor) -> dict[str, tf.Tensor]:
+        return {
+            "q_values": self.q_values(outputs),
+            "logits": outputs,
+            "probabilities": tf.nn.softmax(outputs),
+        }
+
+    def _diagnose(self, next_outputs: tf.Tensor, batch: Batch) -> Metrics:
+        targets = batch.rewards + batch.discounts * self.q_values(next_outputs)
+        slack = 1e-4 * (self.config.v_max - self.config.v_min)
+        outside = (targets < self.config.v_min - slack) | (targets > self.config.v_max + slack)
+        return {"outside_support": tf.reduce_mean(tf.cast(outside, tf.float32))}
+
+    def _learn(
+        self, stepper: Stepper | None, generator: np.random.Generator, relabel: Relabel | None
+    ) -> list[Report]:
+        reports = super()._learn(stepper, generator, relabel)
+        for count, metrics in reports:
+            step = count if metrics["outside_support"] > _TOLERATED_SHARE else -count
+            self._updates_outside = max(0, self._updates_outside + step)
+        if self._updates_outside >= _TOLERATED_UPDATES and not self._warned:
+            self._warned = True
+            warnings.warn(
+                f"Targets keep falling outside v_min..v_max, {self.config.v_min:g}..{self.config.v_max:g}, and are "
+                "cut off there. Widen that range to hold the discounted returns, or scale the rewards down.",
+                stacklevel=5,
+            )
+        return reports

@@ -1,0 +1,138 @@
+"""Builds an agent's networks from the user's factories."""
+
+import warnings
+from collections.abc import Callable
+from typing import Any, TypeAlias
+
+import numpy as np
+import tensorflow as tf
+
+from rlphase import _stack
+from rlphase.networks._adapters import Chain, as_network
+from rlphase.networks._audit import check_factory, inspect_network
+from rlphase.networks._blocks import SMALLEST_IMAGE, NatureCNN, NestMap
+from rlphase.networks._network import Network
+from rlphase.phase import EVAL
+
+Factory: TypeAlias = Callable[[], Any]
+
+
+class Builder:
+    """Calls factories under the agent's seed, and refuses networks that would not train correctly."""
+
+    def __init__(self, generator: np.random.Generator) -> None:
+        self._generator = generator
+        self._owners: dict[int, str] = {}
+        self.networks: dict[str, Network] = {}
+
+    def seed(self) -> int:
+        return int(self._generator.integers(2**31))
+
+    def build(
+        self, name: str, factory: Factory, inputs: Any, head: Factory | None = None, *, audit: bool = True
+    ) -> Network:
+        with _stack.seeded(self.seed()):
+            network = as_network(factory())
+            if head is not None:
+                network = Chain([network, head()])
+            network(inputs, phase=EVAL)
+            self._claim(name, network)
+            faults, doubts = inspect_network(network, inputs) if audit else ([], [])
+        if faults:
+            raise ValueError(f"The {name} network would not train correctly:\n- " + "\n- ".join(faults))
+        for doubt in doubts:
+            warnings.warn(f"In the {name} network, {doubt}", stacklevel=4)
+        self.networks[name] = network
+        return network
+
+    def build_target(
+        self, name: str, source: Network, factory: Factory, inputs: Any, head: Factory | None
+    ) -> Network:
+        target = self.build(name, factory, inputs, head, audit=False)
+        shapes, expected = ([tuple(weight.shape) for weight in net.weights] for net in (target, source))
+        if shapes != expected:
+            raise ValueError(
+                f"The factory made weights of shapes {expected} and then {shapes}. It must make the same "
+                "architecture each time it is called."
+            )
+        target.set_weights(source.get_weights())
+        return target
+
+    def _claim(self, name: str, network: Network) -> None:
+        for weight in network.weights:
+            owner = self._owners.setdefault(id(weight), name)
+            if owner != name:
+                raise ValueError(
+                    f"The {owner} and {name} networks share the variable {_stack.variable_name(weight)!r}. "
+                    "Create every layer inside the factory, so that each call makes new ones."
+                )
+
+
+def choose_factory(default: Factory, **given: Factory | None) -> Factory:
+    """The one factory that the user gave among several alternatives, or else the default."""
+    named = {name: factory for name, factory in given.items() if factory is not None}
+    if len(named) > 1:
+        raise ValueError(f"Got both {'= and '.join(named)}=. They are alternatives: pass one of them.")
+    for name, factory in named.items():
+        check_factory(name, factory)
+        return factory
+    return default
+
+
+def image_encoder(inputs: Any) -> Any:
+    """A NatureCNN for each image among the inputs, or None if there is no image."""
+    if tf.is_tensor(inputs):
+        return (
+            NatureCNN() if inputs.shape.rank in (3, 4) and min(inputs.shape[1:3]) >= SMALLEST_IMAGE else None
+        )
+    entries = inputs.items() if isinstance(inputs, dict) else enumerate(inputs)
+    branches = {key: image_encoder(entry) for key, entry in entries}
+    if all(branch is None for branch in branches.values()):
+        return None
+    return NestMap(branches if isinstance(inputs, dict) else list(branches.values()))
+
+
+def default_torso(inputs: Any, dense: Factory) -> Factory:
+    """NatureCNN for an image; otherwise `dense`, after a NatureCNN on each image in the nest."""
+
+    def torso() -> Any:
+        encoder = image_encoder(inputs)
+        if encoder is None:
+            return dense()
+        return encoder if tf.is_tensor(inputs) else [encoder, dense()]
+
+    return torso
+
+
+def check_outputs(network: Network, inputs: Any, shapes: list[tuple[int, ...]], *, logits: bool) -> None:
+    """Holds a user's whole network to one of the shapes that the agent can use, after the batch axis."""
+    outputs, _ = network(inputs, phase=EVAL)
+    if not tf.is_tensor(outputs) or tuple(outputs.shape[1:]) not in shapes:
+        found = tf.nest.map_structure(lambda x: f"[B{''.join(f', {n}' for n in x.shape[1:])}]", outputs)
+        raise ValueError(
+            f"network= must give outputs of shape [B{''.join(f', {n}' for n in shapes[0])}], but gives {found}. "
+            "Change its last layer, or pass it as torso=, and the agent appends the right head."
+        )
+    if logits and (squash := _last_operation(network, inputs)) in ("Sigmoid", "Softmax"):
+        raise ValueError(
+            f"network= must give logits, but ends in a {squash.lower()}. Remove that activation."
+        )
+
+
+def _last_operation(network: Network, inputs: Any) -> str:
+    try:
+        trace = tf.function(lambda: network(inputs, phase=EVAL)[0], autograph=False).get_concrete_function()
+    except (TypeError, AttributeError, NotImplementedError):  # It runs only eagerly.
+        return ""
+    operation = trace.outputs[0].op
+    while operation.type in (
+        "Identity",
+        "Reshape",
+        "Squeeze",
+        "ExpandDims",
+        "Cast",
+        "Transpose",
+        "StridedSlice",
+    ):
+        operation = operation.inputs[0].op
+    return str(operation.type)

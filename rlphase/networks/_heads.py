@@ -1,0 +1,53 @@
+"""The last layers, which agents append to a torso."""
+
+import math
+from typing import Any
+
+import keras
+import tensorflow as tf
+
+from rlphase.networks._blocks import NoisyDense, join
+from rlphase.networks._network import Network
+from rlphase.phase import PhaseContext
+
+
+class LinearHead(Network):
+    """Gives `[B, units]`. A small `gain` starts a policy near uniform."""
+
+    def __init__(self, units: int, *, gain: float = 1.0) -> None:
+        super().__init__()
+        initializer = keras.initializers.VarianceScaling(gain**2, "fan_avg", "uniform")
+        self.dense = keras.layers.Dense(units, kernel_initializer=initializer, dtype="float32")
+
+    def call(self, inputs: Any, state: Any, *, phase: PhaseContext) -> tuple[Any, Any]:
+        return self.dense(join(inputs)), state
+
+
+class GaussianHead(LinearHead):
+    """Gives means and, joined after them, log standard deviations that do not depend on the inputs."""
+
+    def __init__(self, units: int, *, gain: float, log_std: float) -> None:
+        super().__init__(units, gain=gain)
+        self.log_std = self.add_weight(
+            name="log_std", shape=(units,), initializer=keras.initializers.Constant(log_std)
+        )
+
+    def call(self, inputs: Any, state: Any, *, phase: PhaseContext) -> tuple[Any, Any]:
+        means = self.dense(join(inputs))
+        return tf.concat([means, tf.zeros_like(means) + self.log_std], axis=-1), state
+
+
+class ActionValueHead(Network):
+    """Gives `[B, A, *shape]`; if dueling (Wang et al., 2016), as a value plus centred advantages."""
+
+    def __init__(self, actions: int, shape: tuple[int, ...], *, dueling: bool, noisy: bool) -> None:
+        super().__init__()
+        self._shape, self._dueling = (actions + dueling, *shape), dueling
+        self.dense = (NoisyDense if noisy else keras.layers.Dense)(math.prod(self._shape), dtype="float32")
+
+    def call(self, inputs: Any, state: Any, *, phase: PhaseContext) -> tuple[Any, Any]:
+        outputs = tf.reshape(self.dense(join(inputs)), [-1, *self._shape])
+        if not self._dueling:
+            return outputs, state
+        value, advantages = outputs[:, :1], outputs[:, 1:]
+        return value + advantages - tf.reduce_mean(advantages, axis=1, keepdims=True), state

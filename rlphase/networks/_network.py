@@ -1,0 +1,207 @@
+"""The base class of everything that an agent calls."""
+
+import weakref
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import keras
+import numpy as np
+import tensorflow as tf
+
+from rlphase import _stack
+from rlphase._compiled import fold_time, unfold_time
+from rlphase.networks import _scope
+from rlphase.phase import EVAL, PhaseContext, check_phase
+
+_added_losses: weakref.WeakKeyDictionary["Network", list[tf.Tensor]] = weakref.WeakKeyDictionary()
+"""For each network that has run, the losses that its layers added in its latest pass."""
+
+
+class Network(keras.layers.Layer):
+    """A Keras layer whose state is kept apart from its inputs, and whose every pass names its phase.
+
+    Override `call`. With state, also override `initial_state`, and put BatchNorm in `encode`. Sublayers
+    need no `training` argument: the phase reaches them at any depth.
+    """
+
+    def initial_state(self, batch_size: Any) -> Any:
+        """The state at the start of an episode: a nest of `[B, ...]` tensors, empty by default."""
+        return ()
+
+    def encode(self, inputs: Any, *, phase: PhaseContext) -> Any:
+        """The stateless part before `call`. `unroll` runs it once, on all time steps together."""
+        return inputs
+
+    def call(self, inputs: Any, state: Any, *, phase: PhaseContext) -> tuple[Any, Any]:
+        """Takes one time step `[B, ...]`, and returns `(outputs, next state)`."""
+        raise NotImplementedError(f"{type(self).__name__} must define call(self, inputs, state, *, phase).")
+
+    def __call__(self, inputs: Any, state: Any = None, *, phase: PhaseContext) -> tuple[Any, Any]:
+        """Runs `encode` and `call` in `phase`. A state left out is the initial one."""
+        inputs = _as_tensors(inputs)
+        return self._run(phase, lambda: inputs, lambda: self._step(inputs, self._state(state, inputs), phase))
+
+    def unroll(
+        self, inputs: Any, state: Any = None, resets: Any = None, *, phase: PhaseContext
+    ) -> tuple[Any, Any]:
+        """Runs over `[B, T, ...]`, and returns all outputs and the last state.
+
+        Where `resets[b, t]` is true, row b returns to the initial state before step t.
+        """
+        inputs = _as_tensors(inputs)
+        first = tf.nest.flatten(inputs)[0]
+        resets = tf.zeros(tf.shape(first)[:2], tf.bool) if resets is None else tf.cast(resets, tf.bool)
+        if first.shape.rank < 2 or not resets.shape.is_compatible_with(first.shape[:2]):
+            raise ValueError(
+                f"unroll takes inputs [B, T, ...] and resets [B, T], got {first.shape} and {resets.shape}."
+            )
+        return unroll_from(self, inputs, state, tf.ensure_shape(resets, first.shape[:2]), None, phase)
+
+    @property
+    def losses(self) -> list[tf.Tensor]:
+        """The regularisers' penalties, and the losses that layers added in the latest pass."""
+        return [*_added_losses.get(self, ()), *_stack.regularizer_losses(self)]
+
+    def _run(self, phase: PhaseContext, example: Callable[[], Any], compute: Callable[[], Any]) -> Any:
+        check_phase(phase)
+        outermost = _scope.current() is None
+        if self not in _added_losses:
+            # A pass can only undo its writes to variables that exist before it starts.
+            inputs = example()
+            with _scope.forward_pass(self, EVAL), _scope.changed(losses=[]):
+                if not self.built and type(self).build is not Network.build:
+                    self.build(tf.nest.map_structure(lambda x: tuple(x.shape), inputs))
+                self.built = True
+                if outermost:
+                    self._step(inputs, self._state(None, inputs), EVAL)
+            _added_losses[self] = []
+        with _scope.forward_pass(self, phase) as scope:
+            results = compute()
+        if outermost:
+            _added_losses[self] = scope.losses
+        return results
+
+    def _state(self, state: Any, inputs: Any) -> Any:
+        if state is not None:
+            return _as_tensors(state)
+        first = tf.nest.flatten(inputs)[0]
+        return self.initial_state(tf.shape(first)[0] if first.shape[0] is None else first.shape[0])
+
+    def _encode(self, inputs: Any, phase: PhaseContext) -> Any:
+        _scope.wrap_sublayers(self, _scope.current())
+        return self.encode(inputs, phase=phase)
+
+    def _step(self, inputs: Any, state: Any, phase: PhaseContext) -> tuple[Any, Any]:
+        return self._checked_call(self._encode(inputs, phase), state, phase)
+
+    def _checked_call(self, inputs: Any, state: Any, phase: PhaseContext) -> tuple[Any, Any]:
+        name, leaves = type(self).__name__, tf.nest.flatten(state)
+        with _scope.changed(**({"in_time_step": True} if leaves else {})):
+            result = self.call(inputs, state, phase=phase)
+        if not isinstance(result, tuple | list) or len(result) != 2:
+            raise TypeError(f"{name}.call must return a pair. End it with `return outputs, state`.")
+        outputs, next_state = result
+        next_leaves = [] if next_state is None else tf.nest.flatten(next_state)
+        if len(next_leaves) != len(leaves) or not all(
+            old.shape.is_compatible_with(new.shape) for old, new in zip(leaves, next_leaves)
+        ):
+            raise ValueError(
+                f"{name}.call got state of shapes {[tuple(leaf.shape) for leaf in leaves]} and returned "
+                f"{[tuple(leaf.shape) for leaf in next_leaves]}. Make `initial_state` match what `call` returns."
+            )
+        return outputs, tf.nest.pack_sequence_as(state, next_leaves)
+
+    def _unroll(
+        self, inputs: Any, state: Any, resets: tf.Tensor, restarts: Any, phase: PhaseContext
+    ) -> tuple:
+        encoded = self._encode(fold_time(inputs), phase)
+        if not tf.nest.flatten(state):
+            return unfold_time(self._checked_call(encoded, state, phase)[0], resets), state
+        encoded, initial = unfold_time(encoded, resets), self._state(None, inputs)
+
+        def step(time: Any, state: Any) -> tuple[Any, tf.Tensor, Any]:
+            def now(nest: Any) -> Any:
+                return tf.nest.map_structure(lambda x: tf.gather(x, time, axis=1), nest)
+
+            fresh = initial if restarts is None else now(restarts)
+            state = where_rows(now(resets), fresh, state)
+            with _scope.changed(losses=[]) as scope:
+                outputs, state = self._checked_call(now(encoded), state, phase)
+            return outputs, [tf.reduce_sum(loss) for loss in scope.losses], state
+
+        outputs, losses, state = _scan(step, state, resets)
+        _scope.current().losses.extend(tf.reduce_mean(loss) for loss in losses)
+        return tf.nest.map_structure(lambda x: tf.experimental.numpy.swapaxes(x, 0, 1), outputs), state
+
+
+def _scan(step: Callable[[Any, Any], tuple], state: Any, resets: tf.Tensor) -> tuple[Any, Any, Any]:
+    """Runs `step` over time, and stacks its outputs and losses as `[T, ...]`."""
+    length = tf.shape(resets)[1] if resets.shape[1] is None else resets.shape[1]
+    # The first step runs outside the loop: cells draw their dropout masks in it, and it shows the shapes.
+    *first, state = step(0, state)
+    stacks = [
+        tf.TensorArray(x.dtype, length, element_shape=x.shape).write(0, x) for x in tf.nest.flatten(first)
+    ]
+
+    def body(time: tf.Tensor, stacks: list, leaves: list) -> tuple:
+        *results, new = step(time, tf.nest.pack_sequence_as(state, leaves))
+        stacks = [stack.write(time, x) for stack, x in zip(stacks, tf.nest.flatten(results))]
+        return (
+            time + 1,
+            stacks,
+            [tf.ensure_shape(x, old.shape) for x, old in zip(tf.nest.flatten(new), leaves)],
+        )
+
+    _, stacks, leaves = tf.while_loop(
+        lambda time, *_: time < length,
+        body,
+        (tf.constant(1), stacks, tf.nest.flatten(state)),
+        maximum_iterations=length,
+        parallel_iterations=1,
+    )
+    outputs, losses = tf.nest.pack_sequence_as(first, [stack.stack() for stack in stacks])
+    return outputs, losses, tf.nest.pack_sequence_as(state, leaves)
+
+
+def where_rows(rows: tf.Tensor, chosen: Any, others: Any) -> Any:
+    leaves = [
+        tf.where(tf.reshape(rows, [-1] + [1] * (other.shape.rank - 1)), choice, other)
+        for choice, other in zip(tf.nest.flatten(chosen), tf.nest.flatten(others))
+    ]
+    return tf.nest.pack_sequence_as(others, leaves)
+
+
+def unroll_from(
+    network: Network, inputs: Any, state: Any, resets: tf.Tensor, restarts: Any, phase: PhaseContext
+) -> tuple[Any, Any]:
+    """`Network.unroll`, where a reset takes its state from `restarts` (`[B, T, ...]`) unless that is None."""
+    return network._run(
+        phase,
+        lambda: tf.nest.map_structure(lambda x: x[:, 0], inputs),
+        lambda: network._unroll(inputs, network._state(state, inputs), resets, restarts, phase),
+    )
+
+
+def _as_tensors(nest: Any) -> Any:
+    def convert(leaf: Any) -> Any:
+        if tf.is_tensor(leaf):
+            return leaf
+        array = np.asarray(leaf)
+        return tf.constant(array, tf.float32 if array.dtype == np.float64 else None)
+
+    return tf.nest.map_structure(convert, nest)
+
+
+def has_state(network: Network) -> bool:
+    return bool(tf.nest.flatten(network.initial_state(1)))
+
+
+def networks_holding(variables: Sequence[tf.Variable]) -> list[Network]:
+    """The networks that hold any of these variables. Optimizers find seeds and statistics through them."""
+    wanted = set(map(id, variables))
+    return [net for net in list(_added_losses) if any(id(_stack.raw(w)) in wanted for w in net.weights)]
+
+
+def penalties(*networks: Network) -> Any:
+    """What the networks' layers add to the loss of the pass just made."""
+    return sum((tf.cast(tf.reduce_sum(loss), tf.float32) for net in networks for loss in net.losses), 0.0)

@@ -1,0 +1,257 @@
+"""The base class: turns a rule for the step into safe, explicit deltas."""
+
+import warnings
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple
+
+import tensorflow as tf
+
+from rlphase import _stack
+from rlphase._compiled import Metrics, map_tensors
+from rlphase.objectives._objective import as_objective, fixed_reference
+from rlphase.optimizers._problem import Outcome, Problem, Task
+from rlphase.optimizers._variables import Served, Tensors, choose, raw_variables, read, square_sums, write
+from rlphase.phase import TRAIN, PhaseContext, check_phase
+
+MOST_SKIPS_IN_A_ROW = 5
+IDLE_UPDATES = 100
+
+# Positions in an optimizer's counters. From `_IDLE` on, each trainable variable has its run of zero deltas.
+_CALLS, _SKIPPED, _SKIPS_IN_A_ROW, _IDLE = range(4)
+
+
+class NonFiniteError(FloatingPointError):
+    """Several steps in a row had a loss or gradient that was not finite."""
+
+
+class Update(NamedTuple):
+    deltas: Tensors
+    metrics: Metrics
+
+
+class Optimizer:
+    """Moves one set of variables, and says by how much. To write a new one, override `compute_step`."""
+
+    _needs_objective = True
+    _needs_kl = False
+    _served: Served | None = None
+    _warned: frozenset[int] = frozenset()
+
+    def compute_step(self, problem: Problem) -> Sequence[tf.Tensor]:
+        """What to add to each of `problem.variables`."""
+        raise NotImplementedError(f"{type(self).__name__} must define compute_step(self, problem).")
+
+    def build(self, variables: Sequence[tf.Variable]) -> None:
+        """Called once with the trainable variables. Create slots here, as attributes or lists of variables."""
+
+    def step(
+        self, variables: Sequence[Any], objective: Any = None, batch: Any = (), *, phase: PhaseContext = TRAIN
+    ) -> Tensors:
+        """Takes one step, and returns a delta for each variable: the forward pass's writes plus the step.
+
+        Args:
+            variables: the same list at every call. `network.weights` includes BatchNorm's statistics.
+            objective: `objective(batch, phase)` gives a scalar or a loss per example.
+            batch: a nest of `[B, ...]` arrays.
+            phase: the phase of the pass that the step learns from.
+        """
+        return self._call(variables, objective, batch, phase, keep=True)
+
+    def propose(
+        self, variables: Sequence[Any], objective: Any = None, batch: Any = (), *, phase: PhaseContext = TRAIN
+    ) -> Tensors:
+        """Like `step`, but `variables` keep their values. Slots and seeds advance."""
+        return self._call(variables, objective, batch, phase, keep=False)
+
+    @property
+    def skipped(self) -> int:
+        """How many steps changed nothing because their loss or gradient was not finite."""
+        return 0 if self._served is None else int(self._counters[_SKIPPED])
+
+    def check(self) -> None:
+        """Raises `NonFiniteError` or warns of dead variables, if the latest steps call for it.
+
+        Eager steps and agents do this themselves. Call it between calls of a `tf.function` of your own.
+        """
+        if self._served is None:
+            return
+        counters = self._counters.numpy()
+        dead = {index for index, idle in enumerate(counters[_IDLE:]) if idle >= IDLE_UPDATES} - self._warned
+        self._warned |= dead
+        if dead:
+            given = self._served.only_trainable(self._served.given)
+            names = ", ".join(repr(_stack.variable_name(given[index])) for index in sorted(dead))
+            warnings.warn(
+                f"{names} has not moved in {IDLE_UPDATES} updates in a row. Look for dead or saturated units, "
+                "a stopped gradient or a rate too small; or freeze it with trainable=False.",
+                stacklevel=2,
+            )
+        if (skips := counters[_SKIPS_IN_A_ROW]) >= MOST_SKIPS_IN_A_ROW:
+            self._counters[_SKIPS_IN_A_ROW].assign(0)
+            raise NonFiniteError(
+                f"The loss or its gradient was NaN or infinite in {skips} steps in a row, which changed nothing. "
+                "Look at the scale of rewards and observations, the learning rate, and any log, root or "
+                'division in the network or loss. compile="eager" lets a debugger in.'
+            )
+
+    def _call(
+        self, variables: Sequence[Any], objective: Any, batch: Any, phase: PhaseContext, *, keep: bool
+    ) -> Tensors:
+        check_phase(phase)
+        served = self._bind(variables)
+        eager = tf.executing_eagerly()
+        state = [*served.touched, *self._state()] if eager else []
+        before, kept = read(state), [] if keep else read(served.all)
+        try:
+            update = self._update(objective, map_tensors(tf.convert_to_tensor, batch), phase)
+        except BaseException:
+            write(state, before)
+            raise
+        if not keep:
+            write(served.all, kept)
+        if eager:
+            self.check()
+        return update.deltas
+
+    def _update(
+        self, objective: Any, batch: Any, phase: PhaseContext, *, clock: Any = None, reference: Any = None
+    ) -> Update:
+        """`step` for agents, which bring their own clock for schedules and may bring the reference."""
+        served = self._served
+        assert served is not None
+        if objective is not None or any(part._needs_objective for part in self._parts()):
+            objective = as_objective(objective)
+            self._check_kl(objective._has_kl(), "the objective")
+            reference = fixed_reference(objective, batch, phase) if reference is None else reference
+        counters = self._counters.read_value()
+        task = Task(served, objective, batch, reference, phase, counters[_CALLS] if clock is None else clock)
+        state = [*served.touched, *self._slots(), *self._generators()]
+        before = read(state)
+        outcome = self._run(task)
+        task.take(outcome)
+        sizes = square_sums(outcome.step)
+        finite = outcome.finite
+        if finite is not True:
+            finite &= tf.math.is_finite(tf.reduce_sum(sizes))
+            write(state, choose(finite, read(state), before))
+        self._counters.assign(_counted(counters, sizes, finite, outcome.meant), read_value=False)
+        metrics = {
+            "loss": outcome.loss,
+            "gradient_norm": outcome.gradient_norm,
+            "update_norm": tf.sqrt(tf.reduce_sum(sizes)),
+        }
+        return Update([new - old for new, old in zip(read(served.all), before)], metrics)
+
+    def _run(self, task: Task) -> Outcome:
+        problem = Problem(task)
+        step = [tf.convert_to_tensor(entry) for entry in self.compute_step(problem)]
+        if [entry.shape for entry in step] != [variable.shape for variable in problem.variables]:
+            raise ValueError(
+                f"{type(self).__name__}.compute_step must return one tensor for each of problem.variables, of "
+                f"shapes {[tuple(v.shape) for v in problem.variables]}; got {[tuple(s.shape) for s in step]}."
+            )
+        loss = tf.cast(problem.loss, tf.float32)
+        finite = tf.math.is_finite(loss) & tf.math.is_finite(problem._gradient_norm)
+        return Outcome(
+            step, problem._next_seeds, loss, problem._gradient_norm, finite, self._means_to_move(task)
+        )
+
+    def _means_to_move(self, task: Task) -> Any:
+        return tf.constant(True)
+
+    def _inner(self) -> list["Optimizer"]:
+        return []
+
+    def _parts(self) -> Iterator["Optimizer"]:
+        yield self
+        for inner in self._inner():
+            yield from inner._parts()
+
+    def _check_kl(self, has_kl: bool, holder: str) -> None:
+        for part in self._parts():
+            if part._needs_kl and not has_kl:
+                raise ValueError(
+                    f"{type(part).__name__} needs a KL divergence, and {holder} has none. Use it on a policy, "
+                    "with an Objective that defines `kl` such as PolicyGradient, or choose another optimizer."
+                )
+
+    def _bind(self, variables: Sequence[Any], seed: int = 0) -> Served:
+        """Ties the optimizer and those inside it to their variables, the first time."""
+        if self._served is not None and [*map(id, raw_variables("variables", variables))] == [
+            *map(id, self._served.all)
+        ]:
+            return self._served
+        parts = list(self._parts())
+        for part in parts:
+            if part._served is not None or parts.count(part) > 1:
+                raise ValueError(
+                    f"This {type(part).__name__} already serves a set of variables, and its state belongs to "
+                    "them. Create a new optimizer for each use."
+                )
+        served = Served(variables)
+        if not served.trainable:
+            raise ValueError("None of the variables is trainable. Unfreeze a layer, or pass other variables.")
+        with tf.init_scope():
+            for index, part in enumerate(parts):
+                part._prepare(served, seed + index)
+            self._counters = tf.Variable(tf.zeros(_IDLE + len(served.trainable), tf.int64), trainable=False)
+        for part in parts:
+            part._served = served
+        return served
+
+    def _prepare(self, served: Served, seed: int) -> None:
+        self.build(served.trainable)
+
+    def _own_slots(self) -> list[tf.Variable]:
+        lists = [
+            value if isinstance(value, list | tuple) else [value]
+            for name, value in sorted(vars(self).items())
+            if name != "_counters"
+        ]
+        return [
+            _stack.raw(entry)
+            for entries in lists
+            for entry in entries
+            if isinstance(entry, _stack.VARIABLE_TYPES)
+        ]
+
+    def _slots(self) -> list[tf.Variable]:
+        return [slot for part in self._parts() for slot in part._own_slots()]
+
+    def _generators(self) -> list[tf.Variable]:
+        """Kept apart from the slots: rewinding them with a rejected step would repeat it for ever."""
+        return [part._draws.state for part in self._parts() if isinstance(part, Random)]
+
+    def _state(self) -> list[tf.Variable]:
+        return [self._counters, *self._slots(), *self._generators()]
+
+    def __repr__(self) -> str:
+        return f"{type(self).__name__}({', '.join(map(repr, self._inner()))})"
+
+
+def _counted(counters: tf.Tensor, sizes: tf.Tensor, finite: Any, meant: Any) -> tf.Tensor:
+    """The counters after one more step."""
+    skipped = 1 - tf.cast(finite, tf.int64)
+    idle = counters[_IDLE:]
+    idle = tf.where(tf.logical_and(finite, meant), tf.where(sizes == 0, idle + 1, 0), idle)
+    head = [counters[_CALLS] + 1, counters[_SKIPPED] + skipped, (counters[_SKIPS_IN_A_ROW] + 1) * skipped]
+    return tf.concat([tf.stack(head), idle], axis=0)
+
+
+class Draws:
+    """A stream of seeds for stateless random ops, which give the same numbers in every compile mode."""
+
+    def __init__(self, seed: int) -> None:
+        self.state = tf.Variable([seed, 0], dtype=tf.int64, trainable=False)
+
+    def next(self) -> tf.Tensor:
+        return self.state.assign_add(tf.constant([0, 1], tf.int64))
+
+
+class Random(Optimizer):
+    """An optimizer that draws numbers. Without a seed of its own, it takes its agent's."""
+
+    _seed: int | None = None
+
+    def _prepare(self, served: Served, seed: int) -> None:
+        self._draws = Draws(seed if self._seed is None else self._seed)

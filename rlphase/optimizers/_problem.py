@@ -1,0 +1,125 @@
+"""What an optimizer is asked, and what it answers."""
+
+import contextlib
+import dataclasses
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, NamedTuple
+
+import tensorflow as tf
+
+from rlphase.objectives._objective import Objective, fixed_reference
+from rlphase.optimizers._variables import Served, Tensors, added, norm, read, write
+from rlphase.phase import PhaseContext
+from rlphase.schedules import Rate, value_at
+
+
+class Outcome(NamedTuple):
+    """A step that is not yet taken. The pass's writes are already in the variables; its noise is not spent.
+
+    So a wrapper can try the step, under the noise that it was computed with, and change it alone.
+    """
+
+    step: Tensors
+    seeds: Tensors
+    """The values that the seeds take with the step."""
+    loss: tf.Tensor
+    gradient_norm: tf.Tensor
+    finite: Any
+    meant: Any
+    """Whether the variables were meant to move: not so after a rejected step or between synchronisations."""
+    landing: Tensors | None = None
+    """Where the step leads, if adding it would round away from there."""
+
+
+@dataclasses.dataclass(frozen=True)
+class Task:
+    """One objective on one batch."""
+
+    served: Served
+    objective: Objective
+    batch: Any
+    reference: Any
+    phase: PhaseContext
+    clock: tf.Tensor
+
+    def mean_loss(self, phase: PhaseContext) -> tf.Tensor:
+        return tf.reduce_mean(self.objective.loss(self.batch, phase, self.reference))
+
+    def trial_loss(self, step: Sequence[tf.Tensor] | None) -> tf.Tensor:
+        with self.moved(step):
+            return self.mean_loss(self.phase.probe())
+
+    def divergence(self) -> Callable[[], tf.Tensor]:
+        """A function that gives the batch-mean KL from the policy as it is now."""
+        with self.moved(None):
+            here = fixed_reference(self.objective, self.batch, self.phase)
+        return lambda: tf.reduce_mean(self.objective.kl(self.batch, self.phase.probe(), here))
+
+    @contextlib.contextmanager
+    def moved(self, step: Sequence[tf.Tensor] | None) -> Iterator[None]:
+        """Takes a step for the length of a block, which leaves no trace in the variables."""
+        saved = read(self.served.all)
+        if step is not None:
+            write(self.served.trainable, added(self.served.only_trainable(saved), step))
+        yield
+        write(self.served.all, saved)
+
+    def take(self, outcome: Outcome) -> None:
+        trainable = self.served.trainable
+        write(trainable, outcome.landing or added(read(trainable), outcome.step))
+        write(self.served.seeds, outcome.seeds)
+
+    def rate(self, setting: Rate) -> tf.Tensor:
+        return tf.cast(value_at(setting, self.clock), tf.float32)
+
+    def count(self, setting: Rate) -> tf.Tensor:
+        return tf.cast(tf.round(self.rate(setting)), tf.int32)
+
+    def standing_still(self) -> Outcome:
+        zero = tf.constant(0.0)
+        return Outcome(self.served.zero_step(), read(self.served.seeds), zero, zero, True, False)
+
+
+class Problem:
+    """What `Optimizer.compute_step` is given. The step's one real forward pass has been made.
+
+    Attributes:
+        variables: the trainable variables. Read them; do not assign to them.
+        loss: the mean loss in that pass.
+    """
+
+    def __init__(self, task: Task) -> None:
+        self._task = task
+        self.variables: list[tf.Variable] = task.served.trainable
+        seeds = read(task.served.seeds)
+        with tf.GradientTape(watch_accessed_variables=False) as tape:
+            tape.watch(self.variables)
+            self.loss: tf.Tensor = task.mean_loss(task.phase)
+        self._next_seeds = read(task.served.seeds)
+        write(task.served.seeds, seeds)
+        self._tape = tape
+        self._gradients: list[tf.Tensor | None] | None = None
+        self._gradient_norm = tf.constant(0.0)
+
+    def gradients(self) -> Tensors:
+        """The gradient of the loss for each variable; zeros where the loss does not depend on it."""
+        if self._gradients is None:
+            found = self._tape.gradient(self.loss, self.variables)
+            if all(gradient is None for gradient in found):
+                raise ValueError(
+                    "The loss does not depend on the variables, so it has no gradient. Compute it from them "
+                    "inside the objective, with TensorFlow ops, or use Evolutionary, which needs no gradient."
+                )
+            self._gradients = [
+                None if gradient is None else tf.convert_to_tensor(gradient) for gradient in found
+            ]
+            self._gradient_norm = norm([gradient for gradient in self._gradients if gradient is not None])
+        return [tf.zeros_like(v) if g is None else g for g, v in zip(self._gradients, self.variables)]
+
+    def trial_loss(self, step: Sequence[tf.Tensor] | None = None) -> tf.Tensor:
+        """The mean loss if `step` were taken, under the same noise. It changes nothing."""
+        return self._task.trial_loss(step)
+
+    def rate(self, setting: Rate) -> tf.Tensor:
+        """The present value of a number or a schedule."""
+        return self._task.rate(setting)

@@ -1,0 +1,123 @@
+"""Reading, writing and sorting the variables that an optimizer serves."""
+
+import math
+from collections.abc import Sequence
+from typing import Any, TypeAlias
+
+import tensorflow as tf
+
+from rlphase import _stack
+from rlphase.networks._network import networks_holding
+
+Tensors: TypeAlias = list[tf.Tensor]
+
+
+class Served:
+    """The variables that an optimizer serves, and what else a pass through their networks changes."""
+
+    def __init__(self, variables: Sequence[Any]) -> None:
+        self.given = list(variables)
+        self.all = raw_variables("variables", self.given)
+        if len(set(map(id, self.all))) < len(self.all):
+            raise ValueError("A variable is listed twice, and would move twice. Pass each one once.")
+        networks = networks_holding(self.all)
+        # Keras 2 marks a frozen layer, but not its variables.
+        frozen = {id(_stack.raw(weight)) for network in networks for weight in network.non_trainable_weights}
+        self.is_trainable = [
+            bool(given.trainable) and raw.dtype.is_floating and id(raw) not in frozen
+            for given, raw in zip(self.given, self.all)
+        ]
+        self.trainable = self.only_trainable(self.all)
+        self.seeds = _distinct([seed for network in networks for seed in _stack.seeds(network)])
+        weights = [_stack.raw(weight) for network in networks for weight in network.weights]
+        self.touched = _distinct([*self.all, *weights, *self.seeds])
+
+    def only_trainable(self, entries: Sequence[Any]) -> list[Any]:
+        return [entry for entry, trainable in zip(entries, self.is_trainable) if trainable]
+
+    def zero_step(self) -> Tensors:
+        return [tf.zeros(variable.shape, variable.dtype) for variable in self.trainable]
+
+    def check_counterpart(self, name: str, others: Sequence[Any]) -> None:
+        """Refuses a list that cannot be matched, by position, with the served variables."""
+        _check_matching(name, others, self.given)
+
+
+def _check_matching(name: str, others: Sequence[Any], variables: Sequence[Any]) -> None:
+    if len(others) != len(variables):
+        raise ValueError(
+            f"There are {len(variables)} variables but {len(others)} in {name}. They are matched by "
+            "position, so pass the same list, such as `.weights`, of two built networks of one architecture."
+        )
+    for index, (other, variable) in enumerate(zip(others, variables)):
+        if tuple(other.shape) != tuple(variable.shape):
+            raise ValueError(
+                f"Variable {index}, {_stack.variable_name(variable)!r}, has shape {tuple(variable.shape)}, but "
+                f"its counterpart in {name} has shape {tuple(other.shape)}. Use one architecture for both."
+            )
+
+
+def _distinct(variables: Sequence[tf.Variable]) -> list[tf.Variable]:
+    return list({id(variable): variable for variable in variables}.values())
+
+
+def raw_variables(name: str, variables: Any) -> list[tf.Variable]:
+    if not isinstance(variables, Sequence) or not all(
+        isinstance(v, _stack.VARIABLE_TYPES) for v in variables
+    ):
+        raise TypeError(f"{name} must be a list of variables, such as `network.weights`; got {variables!r}.")
+    if not variables:
+        raise ValueError(f"{name} is empty. A network has weights only after it has been called once.")
+    return [_stack.raw(variable) for variable in variables]
+
+
+def apply_deltas(variables: Sequence[Any], deltas: Sequence[Any]) -> None:
+    """Adds each delta to the variable at its position. If any does not fit, nothing changes."""
+    targets = raw_variables("variables", variables)
+    tensors = [tf.convert_to_tensor(delta) for delta in deltas]
+    _check_matching("deltas", tensors, variables)
+    for variable, delta in zip(targets, tensors):
+        variable.assign_add(tf.cast(delta, variable.dtype))
+
+
+def read(variables: Sequence[tf.Variable]) -> Tensors:
+    return [variable.read_value() for variable in variables]
+
+
+def write(variables: Sequence[tf.Variable], values: Sequence[tf.Tensor]) -> None:
+    for variable, value in zip(variables, values, strict=True):
+        variable.assign(value, read_value=False)
+
+
+def choose(condition: tf.Tensor, these: Sequence[tf.Tensor], those: Sequence[tf.Tensor]) -> Tensors:
+    return [tf.where(condition, this, that) for this, that in zip(these, those, strict=True)]
+
+
+def added(first: Sequence[tf.Tensor], second: Sequence[tf.Tensor]) -> Tensors:
+    return [one + other for one, other in zip(first, second, strict=True)]
+
+
+def scaled(tensors: Sequence[tf.Tensor], factor: Any) -> Tensors:
+    return [tensor * tf.cast(factor, tensor.dtype) for tensor in tensors]
+
+
+def square_sums(tensors: Sequence[tf.Tensor]) -> tf.Tensor:
+    return tf.stack([tf.cast(tf.reduce_sum(tf.square(tensor)), tf.float32) for tensor in tensors])
+
+
+def norm(tensors: Sequence[tf.Tensor]) -> tf.Tensor:
+    return tf.sqrt(tf.reduce_sum(square_sums(tensors)))
+
+
+def to_vector(tensors: Sequence[tf.Tensor]) -> tf.Tensor:
+    dtype = vector_dtype(tensors)
+    return tf.concat([tf.reshape(tf.cast(tensor, dtype), [-1]) for tensor in tensors], axis=0)
+
+
+def vector_dtype(tensors: Sequence[Any]) -> tf.DType:
+    return tf.float64 if any(tensor.dtype == tf.float64 for tensor in tensors) else tf.float32
+
+
+def from_vector(vector: tf.Tensor, like: Sequence[Any]) -> Tensors:
+    pieces = tf.split(vector, [math.prod(entry.shape) for entry in like])
+    return [tf.cast(tf.reshape(piece, entry.shape), entry.dtype) for piece, entry in zip(pieces, like)]

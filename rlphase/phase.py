@@ -1,0 +1,90 @@
+"""The mode of a forward pass, and the table of modes that an agent uses."""
+
+import dataclasses
+from typing import TYPE_CHECKING
+
+from rlphase._checks import check_type
+
+
+@dataclasses.dataclass(frozen=True, repr=False)
+class PhaseContext:
+    """The mode of one forward pass.
+
+    Attributes:
+        training: normalise with the statistics of the batch.
+        stochastic: apply dropout and noise. None follows `training`.
+        update_state: keep what the pass writes, such as moving averages. None follows `training`.
+        fresh_noise: advance the seeds, so that the next pass draws other noise.
+    """
+
+    training: bool
+    _: dataclasses.KW_ONLY
+    if TYPE_CHECKING:  # None is resolved on construction, so readers always find a bool.
+        stochastic: bool = False
+        update_state: bool = False
+    else:
+        stochastic: bool | None = None
+        update_state: bool | None = None
+    fresh_noise: bool = True
+
+    def __post_init__(self) -> None:
+        for name in ("stochastic", "update_state"):
+            if getattr(self, name) is None:
+                object.__setattr__(self, name, self.training)
+        for name, value in vars(self).items():
+            check_type(name, value, bool)
+
+    def probe(self) -> "PhaseContext":
+        """The same pass, leaving no trace: nothing is written, and the next pass draws the same noise."""
+        return dataclasses.replace(self, update_state=False, fresh_noise=False)
+
+    def __repr__(self) -> str:
+        for name, phase in (("TRAIN", TRAIN), ("EVAL", EVAL), ("EXPLORE", EXPLORE)):
+            if self in (phase, phase.probe()):
+                return name if self == phase else f"{name}.probe()"
+        return f"PhaseContext({', '.join(f'{name}={value}' for name, value in vars(self).items())})"
+
+
+TRAIN = PhaseContext(True)
+EVAL = PhaseContext(False)
+EXPLORE = PhaseContext(False, stochastic=True)
+
+
+def check_phase(phase: object, name: str = "phase") -> None:
+    if not isinstance(phase, PhaseContext):
+        raise TypeError(f"{name} must be a PhaseContext, got {phase!r}. Pass rlphase.TRAIN, EVAL or EXPLORE.")
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Phases:
+    """The phase of each forward pass of an agent. What is left None, the agent chooses.
+
+    Attributes:
+        act: choosing an action while exploring.
+        next_action: choosing the action to bootstrap from.
+        target: valuing that action.
+        loss: the pass that an update learns from.
+        critic_in_actor_loss: the critic's pass inside the actor's loss.
+    """
+
+    act: PhaseContext | None = None
+    next_action: PhaseContext | None = None
+    target: PhaseContext | None = None
+    loss: PhaseContext | None = None
+    critic_in_actor_loss: PhaseContext | None = None
+
+    def __post_init__(self) -> None:
+        for name, phase in vars(self).items():
+            if phase is not None:
+                check_phase(phase, f"Phases.{name}")
+
+
+def resolve_phases(chosen: Phases | None, agent: str, **defaults: PhaseContext) -> dict[str, PhaseContext]:
+    """Fills a user's table with an agent's defaults, refusing a pass that the agent does not have."""
+    given = {name: phase for name, phase in vars(chosen or Phases()).items() if phase is not None}
+    for name in given.keys() - defaults.keys():
+        raise ValueError(
+            f"This {agent} has no `{name}` pass, so leave Phases.{name} as None. "
+            f"Its passes are: {', '.join(defaults)}."
+        )
+    return defaults | given

@@ -1,0 +1,1 @@
+"""What surrounds training: evaluation, progress, logs, plots, checkpoints and export."""
