@@ -1,6 +1,6 @@
 """Deep reinforcement learning on TensorFlow 2, in which any Keras model trains correctly."""
 
-from rlphase import networks, objectives, optimizers, schedules
+from rlphase import distributed, networks, objectives, optimizers, schedules
 from rlphase.agents._categorical_dqn import CategoricalDQN, CategoricalDQNConfig
 from rlphase.agents._dqn import DQN, DQNConfig
 from rlphase.agents._gail import GAIL, GAILConfig
@@ -47,6 +47,7 @@ __all__ = [
     "TRPOConfig",
     "as_network",
     "audit",
+    "distributed",
     "evaluate",
     "networks",
     "objectives",

@@ -49,7 +49,7 @@ def replacing(path: Path) -> Iterator[IO[bytes]]:
 
 def write(path: PathLike, kind: str, version: int, content: Any) -> None:
     """Writes a nest of JSON values and arrays. The arrays stream from where they are, uncopied."""
-    arrays: list[np.ndarray] = []
+    arrays: list[Any] = []
     size = 0
 
     def describe(value: Any) -> Any:
@@ -65,7 +65,7 @@ def write(path: PathLike, kind: str, version: int, content: Any) -> None:
     prefix = _PREFIX.pack(MAGIC, _PREFIX.size + len(header) + size + _CHECKSUM.size, len(header))
     checksum = 0
     with replacing(Path(path)) as file:
-        for piece in (prefix, header, *(array.data for array in arrays)):
+        for piece in map(memoryview, (prefix, header, *arrays)):
             file.write(piece)
             checksum = zlib.crc32(piece, checksum)
         file.write(_CHECKSUM.pack(checksum))
@@ -77,13 +77,9 @@ def read(path: PathLike, kind: str, version: int) -> Any:
     with open(path, "rb") as file:
         prefix, size = file.read(_PREFIX.size), os.fstat(file.fileno()).st_size
         if not MAGIC.startswith(prefix[: len(MAGIC)]):
-            raise ValueError(
-                f"{name} is no rlphase {kind} file, or its first bytes are damaged. Check the path."
-            )
+            raise ValueError(f"{name} is no rlphase {kind} file, or its first bytes are damaged. Check the path.")
         if len(prefix) < _PREFIX.size or size < _PREFIX.unpack(prefix)[1]:
-            raise ValueError(
-                f"{name} is cut off or damaged: it ends early, at {size:,} bytes. Use another copy."
-            )
+            raise ValueError(f"{name} is cut off or damaged: it ends early, at {size:,} bytes. Use another copy.")
         checksum = zlib.crc32(prefix)
         for left in range(size - _PREFIX.size - _CHECKSUM.size, 0, -_CHUNK):
             checksum = zlib.crc32(file.read(min(left, _CHUNK)), checksum)

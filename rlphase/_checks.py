@@ -16,9 +16,7 @@ def check_count(name: str, value: Any, *, minimum: int = 1) -> None:
         raise ValueError(f"{name} must be at least {minimum}, got {value}.")
 
 
-def check_number(
-    name: str, value: Any, low: float = -math.inf, high: float = math.inf, *, above: bool = False
-) -> None:
+def check_number(name: str, value: Any, low: float = -math.inf, high: float = math.inf, *, above: bool = False) -> None:
     """Requires a finite number from `low` to `high`; with `above`, `low` itself is refused."""
     if isinstance(value, bool) or not isinstance(value, numbers.Real):
         raise TypeError(f"{name} must be a number, got {value!r}.")
@@ -44,8 +42,7 @@ def check_fits_in_memory(what: str, size: int, fix: str) -> None:
     memory = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
     if size > memory:
         raise ValueError(
-            f"{what} needs {size / 2**30:,.1f} GiB of memory, and this machine has "
-            f"{memory / 2**30:,.1f} GiB. {fix}"
+            f"{what} needs {size / 2**30:,.1f} GiB of memory, and this machine has {memory / 2**30:,.1f} GiB. {fix}"
         )
 
 

@@ -48,9 +48,7 @@ class Compiler:
 
         def flat(*tensors: tf.Tensor) -> list[tf.Tensor]:
             queue = iter(tensors)
-            metrics, results = program(
-                *tf.nest.map_structure(lambda x: next(queue) if x is ... else x, layout)
-            )
+            metrics, results = program(*tf.nest.map_structure(lambda x: next(queue) if x is ... else x, layout))
             names[:] = metrics
             return [*results, tf.stack(list(metrics.values()))] if metrics else list(results)
 

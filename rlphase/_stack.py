@@ -22,7 +22,7 @@ if keras.backend.backend() != "tensorflow":
     )
 
 VARIABLE_TYPES = (tf.Variable, keras.Variable) if KERAS_3 else (tf.Variable,)
-OPTIMIZER_TYPES: tuple[type, ...] = (keras.optimizers.Optimizer,)
+OPTIMIZER_TYPES: Any = (keras.optimizers.Optimizer,)
 if not KERAS_3:
     OPTIMIZER_TYPES += (keras.optimizers.legacy.Optimizer,)
 
@@ -87,6 +87,24 @@ def seeded(seed: int) -> Iterator[None]:
         random.setstate(state)
         if keras_2_source is not None:
             keras_2_source.generator = generator
+
+
+def portable_call(layer: Any) -> Callable[..., Any]:
+    """A layer's `call`. For Keras 3's Dropout, one that names its random algorithm.
+
+    Left to choose, XLA takes another than eager and graph mode: the masks differ, and cost six times more.
+    """
+    if not KERAS_3 or type(layer).call is not keras.layers.Dropout.call or not 0 < layer.rate < 1:
+        return layer.call
+
+    def call(inputs: Any, training: bool = False) -> Any:
+        if not training:
+            return inputs
+        seed = tf.cast(layer.seed_generator.next() % (tf.int32.max - 1), tf.int32)
+        shape = layer.noise_shape and [tf.shape(inputs)[i] if n is None else n for i, n in enumerate(layer.noise_shape)]
+        return tf.nn.experimental.stateless_dropout(inputs, layer.rate, seed, "philox", shape)
+
+    return call
 
 
 def regularizer_losses(layer: Any) -> list[tf.Tensor]:

@@ -1,12 +1,11 @@
 """The mode of a forward pass, and the table of modes that an agent uses."""
 
 import dataclasses
-from typing import TYPE_CHECKING
 
 from rlphase._checks import check_type
 
 
-@dataclasses.dataclass(frozen=True, repr=False)
+@dataclasses.dataclass(frozen=True, init=False, repr=False)
 class PhaseContext:
     """The mode of one forward pass.
 
@@ -18,21 +17,27 @@ class PhaseContext:
     """
 
     training: bool
-    _: dataclasses.KW_ONLY
-    if TYPE_CHECKING:  # None is resolved on construction, so readers always find a bool.
-        stochastic: bool = False
-        update_state: bool = False
-    else:
-        stochastic: bool | None = None
-        update_state: bool | None = None
-    fresh_noise: bool = True
+    stochastic: bool
+    update_state: bool
+    fresh_noise: bool
 
-    def __post_init__(self) -> None:
-        for name in ("stochastic", "update_state"):
-            if getattr(self, name) is None:
-                object.__setattr__(self, name, self.training)
-        for name, value in vars(self).items():
-            check_type(name, value, bool)
+    def __init__(
+        self,
+        training: bool,
+        *,
+        stochastic: bool | None = None,
+        update_state: bool | None = None,
+        fresh_noise: bool = True,
+    ) -> None:
+        flags = {
+            "training": training,
+            "stochastic": training if stochastic is None else stochastic,
+            "update_state": training if update_state is None else update_state,
+            "fresh_noise": fresh_noise,
+        }
+        for name, flag in flags.items():
+            check_type(name, flag, bool)
+            object.__setattr__(self, name, flag)
 
     def probe(self) -> "PhaseContext":
         """The same pass, leaving no trace: nothing is written, and the next pass draws the same noise."""
@@ -84,7 +89,6 @@ def resolve_phases(chosen: Phases | None, agent: str, **defaults: PhaseContext) 
     given = {name: phase for name, phase in vars(chosen or Phases()).items() if phase is not None}
     for name in given.keys() - defaults.keys():
         raise ValueError(
-            f"This {agent} has no `{name}` pass, so leave Phases.{name} as None. "
-            f"Its passes are: {', '.join(defaults)}."
+            f"This {agent} has no `{name}` pass, so leave Phases.{name} as None. Its passes are: {', '.join(defaults)}."
         )
     return defaults | given

@@ -43,9 +43,7 @@ def value_at(rate: Rate, step: Any) -> Any:
     return rate(step) if isinstance(rate, Linear) else float(rate)
 
 
-def check_rate(
-    name: str, rate: Any, low: float = 0.0, high: float = math.inf, *, above: bool = False
-) -> None:
+def check_rate(name: str, rate: Any, low: float = 0.0, high: float = math.inf, *, above: bool = False) -> None:
     if callable(rate) and not isinstance(rate, Linear):
         raise TypeError(
             f"{name} must be a number or an rlphase.schedules.Linear, got {rate!r}. "

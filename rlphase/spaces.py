@@ -166,9 +166,7 @@ class Observations:
             elif space.dtype.kind == "f":
                 values = np.clip(generator.normal(size=shape), space.low, space.high)
             else:
-                values = generator.integers(
-                    space.low.astype(int), space.high.astype(int), shape, endpoint=True
-                )
+                values = generator.integers(space.low.astype(int), space.high.astype(int), shape, endpoint=True)
             leaves.append(values.astype(space.dtype))
         return leaves
 
@@ -188,7 +186,7 @@ class Actions:
             )
         self.space: Any = space
         self.continuous = isinstance(space, spaces.Box)
-        self.shape = () if isinstance(space, spaces.Discrete) else (math.prod(self.space.shape),)
+        self.shape: tuple[int, ...] = () if isinstance(space, spaces.Discrete) else (math.prod(space.shape or ()),)
         self.dtype = np.float32 if self.continuous else np.int32
         self.mask_size = 0
         if isinstance(space, spaces.Box):
@@ -202,9 +200,7 @@ class Actions:
             self.mask_size = 0 if isinstance(space, spaces.MultiBinary) else int(self.sizes.sum())
 
     def bounds(self) -> list[list[float]] | None:
-        return (
-            [self.space.low.ravel().tolist(), self.space.high.ravel().tolist()] if self.continuous else None
-        )
+        return [self.space.low.ravel().tolist(), self.space.high.ravel().tolist()] if self.continuous else None
 
     def to_env(self, actions: np.ndarray) -> np.ndarray:
         """Members of the space, `[B, *space.shape]`."""
@@ -218,9 +214,7 @@ class Actions:
         """`to_env` for an exported policy."""
         space = self.space
         if self.continuous:
-            members = tf.reshape(
-                self._centre + self._radius * tf.cast(actions, tf.float64), [-1, *space.shape]
-            )
+            members = tf.reshape(self._centre + self._radius * tf.cast(actions, tf.float64), [-1, *space.shape])
             return tf.clip_by_value(tf.cast(members, space.dtype), space.low, space.high)
         return tf.cast(tf.reshape(self._start + tf.cast(actions, tf.int64), [-1, *space.shape]), space.dtype)
 
@@ -250,9 +244,7 @@ class Actions:
 
     def sample(self, generator: np.random.Generator, rows: int) -> np.ndarray:
         shape = (rows, *self.shape)
-        drawn = (
-            generator.uniform(-1, 1, shape) if self.continuous else generator.integers(self.sizes, size=shape)
-        )
+        drawn = generator.uniform(-1, 1, shape) if self.continuous else generator.integers(self.sizes, size=shape)
         return drawn.astype(self.dtype)
 
     def random(self, generator: np.random.Generator, mask: np.ndarray | None) -> Any:
@@ -265,9 +257,7 @@ class Actions:
         """One checked mask, as flat booleans."""
         if not self.mask_size:
             raise ValueError(f"Action masks need Discrete or MultiDiscrete actions, not {self.space}.")
-        flat = (
-            np.concatenate([np.ravel(part) for part in mask]) if isinstance(mask, tuple) else np.ravel(mask)
-        )
+        flat = np.concatenate([np.ravel(part) for part in mask]) if isinstance(mask, tuple) else np.ravel(mask)
         if flat.size != self.mask_size:
             raise ValueError(
                 f"The action mask has {flat.size} entries, but {self.space} needs {self.mask_size}: "

@@ -32,9 +32,7 @@ class Continuous:
         return generator.standard_normal((rows, self._size), np.float32)
 
     def choose(self, distribution: Gaussian, noise: tf.Tensor | None) -> tf.Tensor:
-        return (
-            distribution.mean if noise is None else distribution.mean + tf.exp(distribution.log_std) * noise
-        )
+        return distribution.mean if noise is None else distribution.mean + tf.exp(distribution.log_std) * noise
 
 
 class Choices:

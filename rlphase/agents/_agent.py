@@ -53,9 +53,7 @@ class Agent:
         self.config = config
         self.seed = secrets.randbits(31) if seed is None else int(seed)
         # Acting has its own generator, so that a call of `act` does not change the course of training.
-        building, self._generator, self._act_generator = np.random.default_rng(
-            [self.seed, self._family]
-        ).spawn(3)
+        building, self._generator, self._act_generator = np.random.default_rng([self.seed, self._family]).spawn(3)
         self._builder, self._compiler = Builder(building), Compiler(config.compile)
         self._optimizers: dict[str, Optimizer] = {}
         self._steps = self._updates = 0
@@ -119,9 +117,7 @@ class Agent:
         """
         self._check_env(env)
         if eval_env is not None and getattr(eval_env, "unwrapped", None) is env.unwrapped:
-            raise ValueError(
-                "eval_env is the training env, whose episodes it would break off. Make a second env."
-            )
+            raise ValueError("eval_env is the training env, whose episodes it would break off. Make a second env.")
         options = Options(
             steps=steps,
             eval_env=eval_env,
@@ -162,9 +158,7 @@ class Agent:
         sight = see(policy.observations, policy.actions, observation, action_mask)
         if sight.mask is not None:
             policy.actions.check_playable(sight.mask)
-        actions, state = policy.act(
-            [sight], policy.flat_state(state, 1), self._act_generator if explore else None
-        )
+        actions, state = policy.act([sight], policy.flat_state(state, 1), self._act_generator if explore else None)
         member = policy.actions.to_env(actions)[0]
         self._last_act = sight, member, actions[0]
         return member, policy.nested_state(state)
@@ -176,9 +170,7 @@ class Agent:
         check_phase(phase)
         codec = self._policy.observations
         rows = len(np.atleast_1d(codec.pick(observations)[0]))
-        return self._policy.predict(
-            codec.split(observations, (rows,)), self._policy.flat_state(state, rows), phase
-        )
+        return self._policy.predict(codec.split(observations, (rows,)), self._policy.flat_state(state, rows), phase)
 
     def observe(
         self,
@@ -206,16 +198,11 @@ class Agent:
         if self._last_act is not None:
             sight, member, unclipped = self._last_act
             if same_leaves([*sight.leaves, member], [*before.leaves, action]):
-                before, chosen = (
-                    Sight(before.leaves, before.mask if sight.mask is None else sight.mask),
-                    unclipped,
-                )
+                before, chosen = (Sight(before.leaves, before.mask if sight.mask is None else sight.mask), unclipped)
         state = policy.flat_state(None, 1) if episode is None else episode["state"]
         next_state = policy.act([before], state, None)[1] if state else state
         rows = [leaf[0] for leaf in state], [leaf[0] for leaf in next_state]
-        self._record(
-            Transition(_OWN_LOOP, episode is None, before, chosen, reward, after, bool(terminated), *rows)
-        )
+        self._record(Transition(_OWN_LOOP, episode is None, before, chosen, reward, after, bool(terminated), *rows))
         goes_on = {"observation": after.leaves, "mask": after.mask, "state": next_state}
         self._own_episode = None if terminated or truncated else goes_on
 
@@ -249,9 +236,7 @@ class Agent:
 
     def summary(self) -> None:
         """Prints the networks, and the phase of each forward pass."""
-        sizes = [
-            (name, f"{sum(math.prod(w.shape) for w in net.weights):,}") for name, net in self.networks.items()
-        ]
+        sizes = [(name, f"{sum(math.prod(w.shape) for w in net.weights):,}") for name, net in self.networks.items()]
         passes = [(name, networks, repr(phase)) for name, networks, phase in self._passes()]
         print(f"{type(self).__name__}: {self.steps:,} steps, {self.updates:,} updates")
         for table in ([("network", "weights"), *sizes], [("pass", "networks", "phase"), *passes]):
@@ -260,9 +245,7 @@ class Agent:
 
     # What each agent defines.
 
-    def _learn(
-        self, stepper: Stepper | None, generator: np.random.Generator, relabel: Relabel | None
-    ) -> list[Report]:
+    def _learn(self, stepper: Stepper | None, generator: np.random.Generator, relabel: Relabel | None) -> list[Report]:
         """Runs the updates that are due. It may leave the stepper a plan for its next step."""
         raise NotImplementedError
 
@@ -297,9 +280,7 @@ class Agent:
             optimizer.check()
         return {"skipped_updates": sum(optimizer.skipped for optimizer in self._optimizers.values())}
 
-    def _serve(
-        self, name: str, optimizer: Any, variables: Sequence[Any], *, has_kl: bool = False
-    ) -> Optimizer:
+    def _serve(self, name: str, optimizer: Any, variables: Sequence[Any], *, has_kl: bool = False) -> Optimizer:
         optimizer = as_optimizer(optimizer)
         optimizer._check_kl(has_kl, f"the loss that {type(self).__name__} gives its {name}")
         optimizer._bind(variables, self._builder.seed())
@@ -318,9 +299,7 @@ class Agent:
         saved, self._saved_episode = self._saved_episode, None
         lost = None if saved is None else stepper.resume(saved)
         if lost is not None:
-            warnings.warn(
-                f"The agent is restored exactly, but its episodes start afresh: {lost}.", stacklevel=3
-            )
+            warnings.warn(f"The agent is restored exactly, but its episodes start afresh: {lost}.", stacklevel=3)
         if saved is None or lost is not None:
             stepper.start(int(self._generator.integers(2**31)))
         self._stepper = stepper
@@ -339,9 +318,7 @@ class Agent:
         policy = self._policy
         return _checkpoints.Contents(
             identity={
-                "agent": next(
-                    kind.__name__ for kind in type(self).__mro__ if kind.__module__.startswith("rlphase.")
-                ),
+                "agent": next(kind.__name__ for kind in type(self).__mro__ if kind.__module__.startswith("rlphase.")),
                 "observation space": describe(self.observation_space),
                 "action space": describe(self.action_space),
                 "action bounds": policy.actions.bounds(),
@@ -354,9 +331,7 @@ class Agent:
                 "normalizer": policy.normalizer.variables,
             },
             parts={
-                "agent": _checkpoints.Attributes(
-                    self, "seed", "_steps", "_updates", "_episode", "_own_episode"
-                ),
+                "agent": _checkpoints.Attributes(self, "seed", "_steps", "_updates", "_episode", "_own_episode"),
                 "policy": _checkpoints.Attributes(policy, "masked"),
                 "normalizer": policy.normalizer,
                 "generator": _checkpoints.Generator(self._generator),
@@ -372,9 +347,7 @@ class Agent:
             "seed": self.seed,
             "observation_space": describe(self.observation_space),
             "action_space": describe(self.action_space),
-            "config": {
-                field.name: getattr(self.config, field.name) for field in dataclasses.fields(self.config)
-            },
+            "config": {field.name: getattr(self.config, field.name) for field in dataclasses.fields(self.config)},
             "optimizers": dict(self._optimizers),
         }
 

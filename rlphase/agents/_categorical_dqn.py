@@ -21,7 +21,7 @@ _TOLERATED_SHARE, _TOLERATED_UPDATES = 0.05, 100
 class CategoricalDQNConfig(DQNConfig):
     """The settings of `CategoricalDQN`: those of `DQN`, and the support of the returns."""
 
-    atoms: int = 101
+    atoms: int = 51
     """Evenly spaced returns that can be predicted."""
     v_min: float = -100.0
     """The lowest. The default range holds all returns of rewards from -1 to 1 at the default discount."""
@@ -59,11 +59,7 @@ class CategoricalDQN(DQN):
         return categorical_loss(outputs, project(returns, tf.nn.softmax(next_outputs), self.support))
 
     def _named(self, outputs: tf.Tensor) -> dict[str, tf.Tensor]:
-        return {
-            "q_values": self.q_values(outputs),
-            "logits": outputs,
-            "probabilities": tf.nn.softmax(outputs),
-        }
+        return {"q_values": self.q_values(outputs), "logits": outputs, "probabilities": tf.nn.softmax(outputs)}
 
     def _diagnose(self, next_outputs: tf.Tensor, batch: Batch) -> Metrics:
         targets = batch.rewards + batch.discounts * self.q_values(next_outputs)
@@ -71,9 +67,7 @@ class CategoricalDQN(DQN):
         outside = (targets < self.config.v_min - slack) | (targets > self.config.v_max + slack)
         return {"outside_support": tf.reduce_mean(tf.cast(outside, tf.float32))}
 
-    def _learn(
-        self, stepper: Stepper | None, generator: np.random.Generator, relabel: Relabel | None
-    ) -> list[Report]:
+    def _learn(self, stepper: Stepper | None, generator: np.random.Generator, relabel: Relabel | None) -> list[Report]:
         reports = super()._learn(stepper, generator, relabel)
         for count, metrics in reports:
             step = count if metrics["outside_support"] > _TOLERATED_SHARE else -count

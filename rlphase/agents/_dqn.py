@@ -26,19 +26,21 @@ from rlphase.phase import EVAL, EXPLORE, TRAIN, PhaseContext, resolve_phases
 from rlphase.schedules import Linear, Rate, check_rate, value_at
 
 _EPSILON = Linear(1.0, 0.05, 10_000)
+_LEARNING_RATE = Linear(2e-3, 1e-4, 50_000)
+"""Fast at first. Later, large steps would keep flipping the choice between actions of nearly equal value."""
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class DQNConfig(OffPolicyConfig):
     """The settings of `DQN`. docs/agents.md lists them all."""
 
-    batch_size: int = 128
+    batch_size: int = 64
     replay_capacity: int = 100_000
     train_every: int = 16
     updates_per_train: int = 4
-    target_sync_every: int = 50
+    target_sync_every: int = 25
     target_tau: Rate = 1.0
-    n_step: int = 3
+    n_step: int = 8
     epsilon: Rate | None = None
     """The share of random actions. None is 1 falling to 0.05 over 10,000 steps, or 0 if `noisy`."""
     double: bool = True
@@ -116,15 +118,11 @@ class DQN(OffPolicyAgent):
         self._phases = resolve_phases(
             settings.phases, name, act=looking, next_action=looking, target=looking, loss=TRAIN
         )
-        self._epsilon = (
-            (0.0 if settings.noisy else _EPSILON) if settings.epsilon is None else settings.epsilon
-        )
+        self._epsilon = (0.0 if settings.noisy else _EPSILON) if settings.epsilon is None else settings.epsilon
         self._online, target = self._build_networks(torso, network)
         self._recurrent, self._prioritized = has_state(self._online), settings.prioritized
         self._objective = (RecurrentQLearning if self._recurrent else QLearning)(self, self._online, target)
-        self._draws_per_update = -(
-            -settings.batch_size // (settings.sequence_length if self._recurrent else 1)
-        )
+        self._draws_per_update = -(-settings.batch_size // (settings.sequence_length if self._recurrent else 1))
         self._memory = Replay(
             settings.replay_capacity,
             self._policy.observations,
@@ -137,7 +135,7 @@ class DQN(OffPolicyAgent):
             alpha=settings.priority_alpha if settings.prioritized else None,
         )
         self._optimizer = self._serve(
-            "optimizer", optimizer or Adam(1e-3, clip_norm=10.0), self._online.weights
+            "optimizer", optimizer or Adam(_LEARNING_RATE, clip_norm=10.0), self._online.weights
         )
         self._synchronization = self._follow([self._online], [target])
 
@@ -147,9 +145,7 @@ class DQN(OffPolicyAgent):
             default_torso(example, lambda: MLP((64, 64), layer_norm=True)), torso=torso, network=network
         )
         if network is not None and self.config.dueling:
-            raise ValueError(
-                "dueling=True shapes the agent's own head, but network= has its head. Pass torso=."
-            )
+            raise ValueError("dueling=True shapes the agent's own head, but network= has its head. Pass torso=.")
 
         def head() -> ActionValueHead:
             return ActionValueHead(shape[0], shape[1:], dueling=self.config.dueling, noisy=self.config.noisy)
@@ -157,9 +153,7 @@ class DQN(OffPolicyAgent):
         online = self._builder.build("online", factory, example, None if network else head)
         if network is not None:
             check_outputs(online, example, [shape], logits=self._gives_logits)
-        return online, self._builder.build_target(
-            "target", online, factory, example, None if network else head
-        )
+        return online, self._builder.build_target("target", online, factory, example, None if network else head)
 
     def head_shape(self) -> tuple[int, ...]:
         """The shape of the network's outputs for one action."""
@@ -180,9 +174,7 @@ class DQN(OffPolicyAgent):
         # Not Huber: that fits the median, and so discounts the rare steps that end an episode.
         return value_loss(outputs, batch.rewards + batch.discounts * next_outputs)
 
-    def _draw(
-        self, generator: np.random.Generator, count: int, relabel: Relabel | None
-    ) -> tuple[Examples, np.ndarray]:
+    def _draw(self, generator: np.random.Generator, count: int, relabel: Relabel | None) -> tuple[Examples, np.ndarray]:
         config = self.config
         rows, weights = self._memory.draw(generator, count, value_at(config.priority_beta, self._steps))
         if self._recurrent:
@@ -195,13 +187,9 @@ class DQN(OffPolicyAgent):
         objective, phase = self._objective, self._phases["loss"]
         reference = fixed_reference(objective, examples, phase)
         errors = objective.errors(examples, phase, reference) if self._prioritized else None
-        metrics = self._optimizer._update(
-            objective, examples, phase, clock=clock.steps, reference=reference
-        ).metrics
+        metrics = self._optimizer._update(objective, examples, phase, clock=clock.steps, reference=reference).metrics
         self._synchronization._update(None, (), phase, clock=clock.steps)
-        return metrics | self._diagnose(
-            objective.next_outputs(reference), objective.transitions(examples)
-        ), errors
+        return metrics | self._diagnose(objective.next_outputs(reference), objective.transitions(examples)), errors
 
     def _diagnose(self, next_outputs: tf.Tensor, batch: Batch) -> Metrics:
         return {}
@@ -216,9 +204,7 @@ class DQN(OffPolicyAgent):
     def _named(self, outputs: tf.Tensor) -> dict[str, tf.Tensor]:
         return {"q_values": self.q_values(outputs)} | ({"outputs": outputs} if self.head_shape() else {})
 
-    def _choose(
-        self, features: Any, state: Any, mask: Any, noise: Any, phase: PhaseContext
-    ) -> tuple[tf.Tensor, Any]:
+    def _choose(self, features: Any, state: Any, mask: Any, noise: Any, phase: PhaseContext) -> tuple[tf.Tensor, Any]:
         outputs, state = self._predict(features, state, phase)
         return best_actions(outputs["q_values"], mask), state
 

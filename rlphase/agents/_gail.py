@@ -100,13 +100,9 @@ class GAIL(Agent):
         seed: int | None = None,
     ) -> None:
         if not isinstance(learner, OnPolicyAgent | OffPolicyAgent):
-            raise TypeError(
-                f"The learner must be an agent such as rlphase.PPO(...), and no GAIL; got {learner!r}."
-            )
+            raise TypeError(f"The learner must be an agent such as rlphase.PPO(...), and no GAIL; got {learner!r}.")
         if not isinstance(demonstrations, Demonstrations):
-            raise TypeError(
-                f"Expected Demonstrations, got {demonstrations!r}. For a file, use Demonstrations.load."
-            )
+            raise TypeError(f"Expected Demonstrations, got {demonstrations!r}. For a file, use Demonstrations.load.")
         super().__init__(config_or_default(config, GAILConfig, self), learner.seed if seed is None else seed)
         self._learner, self._policy, self._memory = learner, learner._policy, learner._memory
         settings, observations = self.config, self._policy.observations
@@ -137,9 +133,7 @@ class GAIL(Agent):
             )
         if network is not None:
             check_outputs(self._discriminator, example, [(1,), ()], logits=True)
-        self._optimizer = self._serve(
-            "discriminator_optimizer", optimizer or Adam(1e-3), self._discriminator.weights
-        )
+        self._optimizer = self._serve("discriminator_optimizer", optimizer or Adam(1e-3), self._discriminator.weights)
 
     def _example_steps(self) -> Steps:
         generator, policy = np.random.default_rng(0), self._policy
@@ -197,9 +191,7 @@ class GAIL(Agent):
         if self.config.normalize_observations:
             self._normalizer.add(transition.before.leaves)
 
-    def _learn(
-        self, stepper: Stepper | None, generator: np.random.Generator, relabel: Relabel | None
-    ) -> list[Report]:
+    def _learn(self, stepper: Stepper | None, generator: np.random.Generator, relabel: Relabel | None) -> list[Report]:
         if not self._learner._is_due():
             return []
         reports = []
@@ -218,8 +210,7 @@ class GAIL(Agent):
                 self._expert_termination_rate = self._expert.termination_rate(self._step_limit)
             # No real step resembles the absorbing state, so its best logit is known without learning it.
             expert, own = (
-                rate + _RAREST_TERMINATION
-                for rate in (self._expert_termination_rate, self._memory.termination_rate)
+                rate + _RAREST_TERMINATION for rate in (self._expert_termination_rate, self._memory.termination_rate)
             )
             self._absorbing_logit = math.log(expert / own)
         count = config.updates_per_train * config.batch_size
@@ -228,13 +219,9 @@ class GAIL(Agent):
             self._memory.sample_steps(generator, count),
             generator.random(count, np.float32),
         )
-        return config.updates_per_train, self._compiler.run(
-            self._burst, examples, np.array(self.steps, np.int64)
-        )[0]
+        return config.updates_per_train, self._compiler.run(self._burst, examples, np.array(self.steps, np.int64))[0]
 
-    def _burst(
-        self, examples: tuple[Steps, Steps, tf.Tensor], steps: tf.Tensor
-    ) -> tuple[Metrics, list[tf.Tensor]]:
+    def _burst(self, examples: tuple[Steps, Steps, tf.Tensor], steps: tf.Tensor) -> tuple[Metrics, list[tf.Tensor]]:
         config = self.config
         batches = map_tensors(lambda x: tf.reshape(x, [config.updates_per_train, -1, *x.shape[1:]]), examples)
 
@@ -243,9 +230,7 @@ class GAIL(Agent):
             # In one pass: apart, BatchNorm would erase the very difference that is to be found.
             joined = tf.nest.map_structure(lambda *halves: tf.concat(halves, axis=0), expert, own)
             expert_logits, own_logits = tf.split(self._logits(joined, phase), 2)
-            losses = (tf.nn.softplus(-expert_logits) + tf.nn.softplus(own_logits)) / 2 + penalties(
-                self._discriminator
-            )
+            losses = (tf.nn.softplus(-expert_logits) + tf.nn.softplus(own_logits)) / 2 + penalties(self._discriminator)
             if config.gradient_penalty:
                 losses += value_at(config.gradient_penalty, steps) * self._slope_penalty(*batch)
             return losses
@@ -270,9 +255,7 @@ class GAIL(Agent):
         return tf.square(tf.sqrt(tf.reduce_sum(tf.square(slopes), axis=1) + 1e-12) - 1.0)
 
     def _relabel(self, steps: Steps, terminated: np.ndarray) -> np.ndarray:
-        return self._compiler.run(
-            self._rewards, steps, terminated, np.array(self._absorbing_logit, np.float32)
-        )[1][0]
+        return self._compiler.run(self._rewards, steps, terminated, np.array(self._absorbing_logit, np.float32))[1][0]
 
     def _rewards(
         self, steps: Steps, terminated: tf.Tensor, absorbing_logit: tf.Tensor
@@ -313,9 +296,7 @@ class GAIL(Agent):
             learners.variables | contents.variables | {"discriminator_normalizer": self._normalizer.variables}
         )
         contents.parts |= {
-            f"learner's {name}": part
-            for name, part in learners.parts.items()
-            if name not in ("policy", "normalizer")
+            f"learner's {name}": part for name, part in learners.parts.items() if name not in ("policy", "normalizer")
         }
         contents.parts["discriminator"] = _checkpoints.Attributes(self, "_bursts", "_absorbing_logit")
         contents.parts["discriminator_normalizer"] = self._normalizer
@@ -326,7 +307,4 @@ class GAIL(Agent):
 
 
 def _spectral_mlp() -> Any:
-    return [
-        MLP(()),
-        *(_stack.spectral_normalization(keras.layers.Dense(100, activation="tanh")) for _ in range(2)),
-    ]
+    return [MLP(()), *(_stack.spectral_normalization(keras.layers.Dense(100, activation="tanh")) for _ in range(2))]

@@ -67,9 +67,7 @@ class OffPolicyAgent(Agent):
     _draws_per_update: int
     _prioritized = False
 
-    def _draw(
-        self, generator: np.random.Generator, count: int, relabel: Relabel | None
-    ) -> tuple[Any, np.ndarray]:
+    def _draw(self, generator: np.random.Generator, count: int, relabel: Relabel | None) -> tuple[Any, np.ndarray]:
         """A nest of `count` examples for `_update`, and the rows of the replay that they came from."""
         raise NotImplementedError
 
@@ -78,13 +76,9 @@ class OffPolicyAgent(Agent):
         raise NotImplementedError
 
     def _follow(self, sources: list[Network], targets: list[Network]) -> Optimizer:
-        source, target = (
-            [weight for net in networks for weight in net.weights] for networks in (sources, targets)
-        )
+        source, target = ([weight for net in networks for weight in net.weights] for networks in (sources, targets))
         return self._serve(
-            "synchronization",
-            Synchronization(source, self.config.target_tau, self.config.target_sync_every),
-            target,
+            "synchronization", Synchronization(source, self.config.target_tau, self.config.target_sync_every), target
         )
 
     def _check_env(self, env: Any) -> None:
@@ -100,9 +94,7 @@ class OffPolicyAgent(Agent):
     def _is_due(self) -> bool:
         return self._owed > 0 and self._memory.ready
 
-    def _learn(
-        self, stepper: Stepper | None, generator: np.random.Generator, relabel: Relabel | None
-    ) -> list[Report]:
+    def _learn(self, stepper: Stepper | None, generator: np.random.Generator, relabel: Relabel | None) -> list[Report]:
         if not self._is_due():
             return []
         self._policy.normalizer.publish()
@@ -129,9 +121,7 @@ class OffPolicyAgent(Agent):
         if self._prioritized:  # Each draw follows the priorities that the update before it left.
             return 1
         most = self.config.updates_per_train * -(-envs // self.config.train_every)
-        return int(
-            max(1, min(most, _BYTES_PER_BURST // (self._memory.bytes_per_draw() * self._draws_per_update)))
-        )
+        return int(max(1, min(most, _BYTES_PER_BURST // (self._memory.bytes_per_draw() * self._draws_per_update))))
 
     def _burst(
         self, examples: Any, size: int, clock: tf.Tensor, acting: tuple | None

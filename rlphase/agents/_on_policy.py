@@ -53,9 +53,7 @@ class OnPolicyConfig(Config):
         check_rate("entropy_weight", self.entropy_weight)
         self._check_counts("train_every", "batch_size", "epochs")
         if self.train_every % self.batch_size:
-            raise ValueError(
-                f"train_every ({self.train_every}) must be a multiple of batch_size ({self.batch_size})."
-            )
+            raise ValueError(f"train_every ({self.train_every}) must be a multiple of batch_size ({self.batch_size}).")
 
 
 class Samples(NamedTuple):
@@ -72,23 +70,14 @@ class Samples(NamedTuple):
 
 
 def advantages(
-    rewards: Any,
-    values: Any,
-    next_values: Any,
-    terminated: Any,
-    first: Any,
-    discount: float,
-    gae_lambda: float,
+    rewards: Any, values: Any, next_values: Any, terminated: Any, first: Any, discount: float, gae_lambda: float
 ) -> tf.Tensor:
     """Generalised advantage estimates (Schulman et al., 2016) for `[N]` steps. `first` marks where a run starts."""
     sums = rewards + discount * tf.where(terminated, 0.0, next_values) - values
     carry = tf.where(tf.concat([first[1:], [True]], axis=0), 0.0, discount * gae_lambda)
     # Each pass doubles how far the sums reach, so N steps take log N vector operations and no loop.
     for reach in (2**power for power in range((sums.shape[0] - 1).bit_length())):
-        sums, carry = (
-            sums + carry * tf.pad(sums[reach:], [[0, reach]]),
-            carry * tf.pad(carry[reach:], [[0, reach]]),
-        )
+        sums, carry = (sums + carry * tf.pad(sums[reach:], [[0, reach]]), carry * tf.pad(carry[reach:], [[0, reach]]))
     return sums
 
 
@@ -132,10 +121,7 @@ class OnPolicyAgent(Agent):
             "actor", choose_factory(default, torso=torso, actor_torso=actor_torso), example, self._kind.head
         )
         self._critic = self._builder.build(
-            "critic",
-            choose_factory(default, torso=torso, critic_torso=critic_torso),
-            example,
-            lambda: LinearHead(1),
+            "critic", choose_factory(default, torso=torso, critic_torso=critic_torso), example, lambda: LinearHead(1)
         )
         self._recurrent = has_state(self._actor) or has_state(self._critic)
         self._length = self._sequence_length() if self._recurrent else 1
@@ -145,16 +131,12 @@ class OnPolicyAgent(Agent):
                 "that it acted in. To silence this, give them to the critic alone, with critic_torso=.",
                 stacklevel=2,
             )
-        self._memory = Rollout(
-            settings.train_every, settings.discount if settings.normalize_rewards else None
-        )
+        self._memory = Rollout(settings.train_every, settings.discount if settings.normalize_rewards else None)
         self._actor_optimizer = self._serve(
             "actor_optimizer", actor_optimizer or self._default_optimizer(), self._actor.weights, has_kl=True
         )
         self._critic_optimizer = self._serve(
-            "critic_optimizer",
-            critic_optimizer or Adam(1e-3, epsilon=1e-5, clip_norm=0.5),
-            self._critic.weights,
+            "critic_optimizer", critic_optimizer or Adam(1e-3, epsilon=1e-5, clip_norm=0.5), self._critic.weights
         )
 
     def _sequence_length(self) -> int:
@@ -170,14 +152,10 @@ class OnPolicyAgent(Agent):
     def _is_due(self) -> bool:
         return self._memory.ready
 
-    def _learn(
-        self, stepper: Stepper | None, generator: np.random.Generator, relabel: Relabel | None
-    ) -> list[Report]:
+    def _learn(self, stepper: Stepper | None, generator: np.random.Generator, relabel: Relabel | None) -> list[Report]:
         reports, config = [], self.config
         while self._is_due():
-            orders = np.array(
-                [generator.permutation(config.train_every // self._length) for _ in range(config.epochs)]
-            )
+            orders = np.array([generator.permutation(config.train_every // self._length) for _ in range(config.epochs)])
             orders = orders.reshape(-1, config.batch_size // self._length).astype(np.int32)
             metrics, _ = self._compiler.run(
                 self._round, self._memory.take(relabel), orders, np.array(self._steps, np.int64)
@@ -188,9 +166,7 @@ class OnPolicyAgent(Agent):
             self._policy.normalizer.publish()
         return reports
 
-    def _round(
-        self, rows: Transition, orders: tf.Tensor, steps: tf.Tensor
-    ) -> tuple[Metrics, list[tf.Tensor]]:
+    def _round(self, rows: Transition, orders: tf.Tensor, steps: tf.Tensor) -> tuple[Metrics, list[tf.Tensor]]:
         samples, acting = self._samples(rows), self._phases["act"]
         old = self._distribution(samples, acting)
         metrics = self._improve(samples, orders, steps)
@@ -207,9 +183,9 @@ class OnPolicyAgent(Agent):
         states, next_states = policy.nested_state(rows.state), policy.nested_state(rows.next_state)
 
         def value(leaves: Any, states: Any) -> tf.Tensor:
-            return self._critic(
-                policy.features(leaves), states[1] if states else (), phase=self._phases["target"]
-            )[0][:, 0]
+            return self._critic(policy.features(leaves), states[1] if states else (), phase=self._phases["target"])[0][
+                :, 0
+            ]
 
         values = value(rows.before.leaves, states)
         gains = advantages(
@@ -223,13 +199,7 @@ class OnPolicyAgent(Agent):
         )
         standardised = (gains - tf.reduce_mean(gains)) / (tf.math.reduce_std(gains) + 1e-8)
         samples = Samples(
-            rows.before.leaves,
-            rows.before.mask,
-            rows.action,
-            standardised,
-            values + gains,
-            rows.first,
-            states,
+            rows.before.leaves, rows.before.mask, rows.action, standardised, values + gains, rows.first, states
         )
         if not self._recurrent:
             return samples
@@ -241,13 +211,8 @@ class OnPolicyAgent(Agent):
         if not self._recurrent:
             return network(self._policy.features(batch.observations), phase=phase)[0]
         # A sequence may run on into another env's steps, so a reset takes the state that was stored there.
-        stored, features = (
-            batch.states[index],
-            self._policy.features_over_time(batch.observations, batch.resets),
-        )
-        return unroll_from(
-            network, features, map_tensors(lambda x: x[:, 0], stored), batch.resets, stored, phase
-        )[0]
+        stored, features = (batch.states[index], self._policy.features_over_time(batch.observations, batch.resets))
+        return unroll_from(network, features, map_tensors(lambda x: x[:, 0], stored), batch.resets, stored, phase)[0]
 
     def _distribution(self, batch: Samples, phase: PhaseContext) -> Any:
         return self._kind.distribution(self._forward(0, batch, phase), batch.masks)
@@ -264,14 +229,10 @@ class OnPolicyAgent(Agent):
         )
 
     def _epochs(
-        self,
-        samples: Samples,
-        orders: tf.Tensor,
-        steps: tf.Tensor,
-        also: Callable[[Callable[[Any], Any]], Metrics],
+        self, samples: Samples, orders: tf.Tensor, steps: tf.Tensor, also: Callable[[Callable[[Any], Any]], Metrics]
     ) -> Metrics:
         """Updates the critic on each batch, and calls `also` with a function that picks that batch's rows."""
-        objective = Value(
+        objective: Objective = Value(
             lambda batch, phase: self._forward(1, batch, phase)[..., 0], lambda batch: batch.returns
         )
         objective += lambda *_: penalties(self._critic)
@@ -292,9 +253,7 @@ class OnPolicyAgent(Agent):
 
     def _initial_state(self, batch_size: Any) -> Any:
         return (
-            (self._actor.initial_state(batch_size), self._critic.initial_state(batch_size))
-            if self._recurrent
-            else ()
+            (self._actor.initial_state(batch_size), self._critic.initial_state(batch_size)) if self._recurrent else ()
         )
 
     def _predict(self, features: Any, state: Any, phase: PhaseContext) -> tuple[dict[str, tf.Tensor], Any]:
@@ -303,9 +262,7 @@ class OnPolicyAgent(Agent):
         named = {**self._kind.distribution(outputs, None)._asdict(), "values": values[:, 0]}
         return named, (actor_state, critic_state) if state else ()
 
-    def _choose(
-        self, features: Any, state: Any, mask: Any, noise: Any, phase: PhaseContext
-    ) -> tuple[tf.Tensor, Any]:
+    def _choose(self, features: Any, state: Any, mask: Any, noise: Any, phase: PhaseContext) -> tuple[tf.Tensor, Any]:
         outputs, actor_state = self._actor(features, state[0] if state else (), phase=phase)
         if state:  # The critic runs while acting only to keep its state.
             state = (

@@ -20,13 +20,9 @@ class Chooser(Protocol):
 
     def _initial_state(self, batch_size: Any) -> Any: ...
 
-    def _predict(
-        self, features: Any, state: Any, phase: PhaseContext
-    ) -> tuple[dict[str, tf.Tensor], Any]: ...
+    def _predict(self, features: Any, state: Any, phase: PhaseContext) -> tuple[dict[str, tf.Tensor], Any]: ...
 
-    def _choose(
-        self, features: Any, state: Any, mask: Any, noise: Any, phase: PhaseContext
-    ) -> tuple[tf.Tensor, Any]:
+    def _choose(self, features: Any, state: Any, mask: Any, noise: Any, phase: PhaseContext) -> tuple[tf.Tensor, Any]:
         """Actions and the next state. With `noise` None, the actions are greedy."""
 
     def _noise(self, generator: np.random.Generator, rows: int) -> np.ndarray | None: ...
@@ -64,9 +60,7 @@ class Policy:
         stacks = []
         for frames in self.observations.features(fold_time(leaves), self.normalizer.scale):
             frames = tf.unstack(tf.reshape(frames, [-1, self.frame_stack, *frames.shape[1:]]), axis=1)
-            stacks.append(
-                tf.stack(frames, axis=-1) if frames[0].shape.rank == 3 else tf.concat(frames, axis=-1)
-            )
+            stacks.append(tf.stack(frames, axis=-1) if frames[0].shape.rank == 3 else tf.concat(frames, axis=-1))
         return self.observations.nest(stacks)
 
     def features_over_time(self, leaves: Leaves, like: tf.Tensor) -> Any:
@@ -83,9 +77,7 @@ class Policy:
         state = self._chooser._initial_state(batch_size)
         if self.frame_stack == 1:
             return state
-        shapes = [
-            ((batch_size, self.frame_stack - 1, *leaf.shape), leaf.dtype) for leaf in self.observations.leaves
-        ]
+        shapes = [((batch_size, self.frame_stack - 1, *leaf.shape), leaf.dtype) for leaf in self.observations.leaves]
         return state, tuple(tf.zeros(*shape) for shape in shapes)
 
     def _start(self) -> tuple[Any, list[np.ndarray]]:
@@ -126,9 +118,7 @@ class Policy:
             lambda features, own: self._chooser._choose(features, own, mask, noise, phase), leaves, state
         )
 
-    def program(
-        self, sight: Sight, state: Leaves, noise: Any, phase: PhaseContext
-    ) -> tuple[Metrics, list[tf.Tensor]]:
+    def program(self, sight: Sight, state: Leaves, noise: Any, phase: PhaseContext) -> tuple[Metrics, list[tf.Tensor]]:
         """Gives a plan: the actions, followed by the flat next state."""
         actions, state = self.choose(sight.leaves, self.nested_state(state), sight.mask, noise, phase)
         return {}, [actions, *tf.nest.flatten(state)]
@@ -137,12 +127,7 @@ class Policy:
         """The arguments of `program`: to explore with `generator`, or without one to act greedily in EVAL."""
         if generator is None:
             return stack_sights(sights), state, None, EVAL
-        return (
-            stack_sights(sights),
-            state,
-            self._chooser._noise(generator, len(sights)),
-            self._chooser._phases["act"],
-        )
+        return (stack_sights(sights), state, self._chooser._noise(generator, len(sights)), self._chooser._phases["act"])
 
     def act(
         self,
@@ -164,14 +149,10 @@ class Policy:
             actions[row] = self.actions.random(generator, sights[row].mask)
         return actions, next_state
 
-    def predict(
-        self, leaves: Leaves, state: Leaves, phase: PhaseContext
-    ) -> tuple[dict[str, np.ndarray], Any]:
+    def predict(self, leaves: Leaves, state: Leaves, phase: PhaseContext) -> tuple[dict[str, np.ndarray], Any]:
         # Eager, since a user's batches come in any size, and each would need a trace of its own.
         tensors, state = tf.nest.map_structure(tf.constant, (leaves, state))
         results = self._through(
-            lambda features, own: self._chooser._predict(features, own, phase),
-            tensors,
-            self.nested_state(state),
+            lambda features, own: self._chooser._predict(features, own, phase), tensors, self.nested_state(state)
         )
         return tf.nest.map_structure(np.array, results)

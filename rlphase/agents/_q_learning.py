@@ -59,17 +59,13 @@ class QLearning(Objective):
         agent = self._agent
         outputs = tf.cast(run(self._target, agent._phases["target"]), tf.float32)
         judged = (
-            tf.cast(run(self._online, agent._phases["next_action"]), tf.float32)
-            if agent.config.double
-            else outputs
+            tf.cast(run(self._online, agent._phases["next_action"]), tf.float32) if agent.config.double else outputs
         )
         return of_actions(outputs, best_actions(agent.q_values(judged), masks))
 
     def loss(self, examples: Examples, phase: PhaseContext, reference: Any) -> tf.Tensor:
         batch = self.transitions(examples)
-        losses = self._agent.loss(
-            self._outputs(examples, phase, reference), self.next_outputs(reference), batch
-        )
+        losses = self._agent.loss(self._outputs(examples, phase, reference), self.next_outputs(reference), batch)
         if losses.shape != batch.rewards.shape:
             raise ValueError(
                 f"`loss` must give one loss for each transition, {batch.rewards.shape}; got {losses.shape}."
@@ -79,10 +75,7 @@ class QLearning(Objective):
 
     def errors(self, examples: Examples, phase: PhaseContext, reference: Any) -> tf.Tensor:
         """What priorities follow: the size of the TD error, or for a distribution the loss."""
-        outputs, next_outputs = (
-            self._outputs(examples, phase.probe(), reference),
-            self.next_outputs(reference),
-        )
+        outputs, next_outputs = (self._outputs(examples, phase.probe(), reference), self.next_outputs(reference))
         batch = self.transitions(examples)
         if outputs.shape.rank == 1:
             return tf.abs(batch.rewards + batch.discounts * next_outputs - outputs)
@@ -99,9 +92,7 @@ class QLearning(Objective):
 
     def _outputs(self, examples: Examples, phase: PhaseContext, reference: Any) -> tf.Tensor:
         batch = self.transitions(examples)
-        return of_actions(
-            tf.cast(self._online(batch.observations, phase=phase)[0], tf.float32), batch.actions
-        )
+        return of_actions(tf.cast(self._online(batch.observations, phase=phase)[0], tf.float32), batch.actions)
 
     def _per_example(self, losses: tf.Tensor, examples: Examples) -> tf.Tensor:
         return losses
@@ -113,9 +104,7 @@ class RecurrentQLearning(QLearning):
     def _features(self, drawn: Sequences) -> Any:
         return self._agent._policy.features_over_time(drawn.observations, drawn.resets)
 
-    def _unroll(
-        self, network: Network, drawn: Sequences, times: slice, state: Any, phase: PhaseContext
-    ) -> tuple:
+    def _unroll(self, network: Network, drawn: Sequences, times: slice, state: Any, phase: PhaseContext) -> tuple:
         features, resets = map_tensors(lambda x: x[:, times], (self._features(drawn), drawn.resets))
         return network.unroll(features, state, resets, phase=phase)
 

@@ -66,13 +66,7 @@ class SAC(TwinCriticsAgent):
     def _choose_phases(self) -> dict[str, PhaseContext]:
         target = {} if self.config.joined_pass else {"target": EVAL}
         return resolve_phases(
-            self.config.phases,
-            "SAC",
-            act=EVAL,
-            next_action=EVAL,
-            **target,
-            loss=TRAIN,
-            critic_in_actor_loss=EVAL,
+            self.config.phases, "SAC", act=EVAL, next_action=EVAL, **target, loss=TRAIN, critic_in_actor_loss=EVAL
         )
 
     def _finish_building(self) -> None:
@@ -100,9 +94,7 @@ class SAC(TwinCriticsAgent):
             entropy = -tf.reduce_mean(self._sample(batch.observations, batch.noise[:, 1], phase.probe())[1])
             loss = self._actor_optimizer._update(actor_loss, batch, phase, clock=clock.steps).metrics["loss"]
             excess = entropy - self._target_entropy
-            self._temperature_optimizer._update(
-                lambda *_: self._log_temperature * excess, (), phase, clock=clock.steps
-            )
+            self._temperature_optimizer._update(lambda *_: self._log_temperature * excess, (), phase, clock=clock.steps)
             return {"actor_loss": loss, "entropy": entropy}
 
         metrics |= self._when_actor_is_due(clock, update_actor, ("actor_loss", "entropy"))
@@ -110,20 +102,16 @@ class SAC(TwinCriticsAgent):
 
     def _update_critics(self, batch: Examples, temperature: tf.Tensor, clock: Clock) -> Metrics:
         phase = self._phases["loss"]
-        next_actions, log_probs = self._sample(
-            batch.next_observations, batch.noise[:, 0], self._phases["next_action"]
-        )
+        next_actions, log_probs = self._sample(batch.next_observations, batch.noise[:, 0], self._phases["next_action"])
 
         def targets(batch: Examples, next_values: tf.Tensor, log_probs: tf.Tensor) -> tf.Tensor:
-            return batch.rewards + batch.discounts * (
-                tf.reduce_min(next_values, axis=1) - temperature * log_probs
-            )
+            return batch.rewards + batch.discounts * (tf.reduce_min(next_values, axis=1) - temperature * log_probs)
 
         def joined_loss(examples: tuple[Examples, tf.Tensor, tf.Tensor], phase: PhaseContext) -> tf.Tensor:
             batch, next_actions, log_probs = examples
             now, then = (batch.observations, batch.actions), (batch.next_observations, next_actions)
-            joined = tf.nest.map_structure(lambda *halves: tf.concat(halves, axis=0), now, then)
-            judged, next_values = tf.split(values(self._critics, *joined, phase), 2)
+            observations, actions = tf.nest.map_structure(lambda *halves: tf.concat(halves, axis=0), now, then)
+            judged, next_values = tf.split(values(self._critics, observations, actions, phase), 2)
             wanted = tf.repeat(targets(batch, next_values, log_probs)[:, None], 2, axis=1)
             return tf.reduce_mean(value_loss(judged, wanted), axis=1) + penalties(*self._critics)
 
@@ -154,17 +142,13 @@ class SAC(TwinCriticsAgent):
             "q_values": judged,
         }, state
 
-    def _choose(
-        self, features: Any, state: Any, mask: Any, noise: Any, phase: PhaseContext
-    ) -> tuple[tf.Tensor, Any]:
+    def _choose(self, features: Any, state: Any, mask: Any, noise: Any, phase: PhaseContext) -> tuple[tf.Tensor, Any]:
         return self._sample(features, 0.0 if noise is None else noise, phase)[0], state
 
     def _passes(self) -> list[tuple[str, str, PhaseContext]]:
         networks = {
             "target": "target critics",
-            "loss": "actor; critics on (s, a) and (s', a') joined"
-            if self.config.joined_pass
-            else "actor; critics",
+            "loss": "actor; critics on (s, a) and (s', a') joined" if self.config.joined_pass else "actor; critics",
             "critic_in_actor_loss": "critics",
         }
         return [(name, networks.get(name, "actor"), phase) for name, phase in self._phases.items()]

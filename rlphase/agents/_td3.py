@@ -48,20 +48,12 @@ class TD3(TwinCriticsAgent):
 
     def _choose_phases(self) -> dict[str, PhaseContext]:
         return resolve_phases(
-            self.config.phases,
-            "TD3",
-            act=EVAL,
-            next_action=EVAL,
-            target=EVAL,
-            loss=TRAIN,
-            critic_in_actor_loss=EVAL,
+            self.config.phases, "TD3", act=EVAL, next_action=EVAL, target=EVAL, loss=TRAIN, critic_in_actor_loss=EVAL
         )
 
     def _finish_building(self) -> None:
         self._target_actor, *self._targets = map(self._target_of, ("actor", "critic_1", "critic_2"))
-        self._synchronization = self._follow(
-            [self._actor, *self._critics], [self._target_actor, *self._targets]
-        )
+        self._synchronization = self._follow([self._actor, *self._critics], [self._target_actor, *self._targets])
 
     def _update(self, examples: Examples, clock: Clock) -> tuple[Metrics, None]:
         batch, phase = self._with_features(examples), self._phases["loss"]
@@ -86,31 +78,25 @@ class TD3(TwinCriticsAgent):
             critic_phase = self._critic_phase(phase)
             objective = DeterministicPolicyGradient(
                 lambda batch, phase: _actions(self._actor, batch.observations, phase),
-                lambda batch, actions: values(self._critics[:1], batch.observations, actions, critic_phase)[
-                    :, 0
-                ],
+                lambda batch, actions: values(self._critics[:1], batch.observations, actions, critic_phase)[:, 0],
             )
             return objective(batch, phase) + penalties(self._actor)
 
         return {
-            "actor_loss": self._actor_optimizer._update(
-                loss, batch, self._phases["loss"], clock=clock.steps
-            ).metrics["loss"]
+            "actor_loss": self._actor_optimizer._update(loss, batch, self._phases["loss"], clock=clock.steps).metrics[
+                "loss"
+            ]
         }
 
     def _noise(self, generator: np.random.Generator, rows: int) -> np.ndarray:
-        return super()._noise(generator, rows) * np.float32(
-            value_at(self.config.exploration_noise, self._steps)
-        )
+        return super()._noise(generator, rows) * np.float32(value_at(self.config.exploration_noise, self._steps))
 
     def _predict(self, features: Any, state: Any, phase: PhaseContext) -> tuple[dict[str, tf.Tensor], Any]:
         actions = _actions(self._actor, features, phase)
         judged = tf.reduce_min(values(self._critics, features, actions, phase), axis=1)
         return {"actions": self._policy.actions.to_env_in_graph(actions), "q_values": judged}, state
 
-    def _choose(
-        self, features: Any, state: Any, mask: Any, noise: Any, phase: PhaseContext
-    ) -> tuple[tf.Tensor, Any]:
+    def _choose(self, features: Any, state: Any, mask: Any, noise: Any, phase: PhaseContext) -> tuple[tf.Tensor, Any]:
         return _actions(self._actor, features, phase, noise), state
 
     def _passes(self) -> list[tuple[str, str, PhaseContext]]:

@@ -72,9 +72,7 @@ class TwinCriticsAgent(OffPolicyAgent):
         )
         actions = self._policy.actions
         if not actions.continuous:
-            raise ValueError(
-                f"{name} needs continuous actions, got {action_space}. Use DQN or PPO for discrete ones."
-            )
+            raise ValueError(f"{name} needs continuous actions, got {action_space}. Use DQN or PPO for discrete ones.")
         if not actions.bounded.all():
             raise ValueError(
                 f"{name} needs bounded actions, got {action_space}. Give the Box finite bounds, or use PPO."
@@ -103,16 +101,10 @@ class TwinCriticsAgent(OffPolicyAgent):
             ),
         }
         self._actor = self._builder.build("actor", *self._recipes["actor"])
-        self._critics = [
-            self._builder.build(f"critic_{n}", *self._recipes["critic"], audit=n == 1) for n in (1, 2)
-        ]
+        self._critics = [self._builder.build(f"critic_{n}", *self._recipes["critic"], audit=n == 1) for n in (1, 2)]
         if any(map(has_state, self.networks.values())):
-            raise ValueError(
-                f"{name} does not train networks with state. Use PPO, or remove the recurrent layer."
-            )
-        self._actor_optimizer = self._serve(
-            "actor_optimizer", actor_optimizer or Adam(1e-3), self._actor.weights
-        )
+            raise ValueError(f"{name} does not train networks with state. Use PPO, or remove the recurrent layer.")
+        self._actor_optimizer = self._serve("actor_optimizer", actor_optimizer or Adam(1e-3), self._actor.weights)
         weights = [weight for critic in self._critics for weight in critic.weights]
         self._critic_optimizer = self._serve("critic_optimizer", critic_optimizer or Adam(1e-3), weights)
         self._finish_building()
@@ -123,14 +115,16 @@ class TwinCriticsAgent(OffPolicyAgent):
     def _finish_building(self) -> None:
         raise NotImplementedError
 
-    def _target_of(self, name: str) -> Network:
-        return self._builder.build_target(
-            f"target_{name}", self.networks[name], *self._recipes[name.partition("_")[0]]
-        )
+    def _predict(self, features: Any, state: Any, phase: PhaseContext) -> tuple[dict[str, tf.Tensor], Any]:
+        raise NotImplementedError
 
-    def _draw(
-        self, generator: np.random.Generator, count: int, relabel: Relabel | None
-    ) -> tuple[Examples, np.ndarray]:
+    def _choose(self, features: Any, state: Any, mask: Any, noise: Any, phase: PhaseContext) -> tuple[tf.Tensor, Any]:
+        raise NotImplementedError
+
+    def _target_of(self, name: str) -> Network:
+        return self._builder.build_target(f"target_{name}", self.networks[name], *self._recipes[name.partition("_")[0]])
+
+    def _draw(self, generator: np.random.Generator, count: int, relabel: Relabel | None) -> tuple[Examples, np.ndarray]:
         rows, _ = self._memory.draw(generator, count)
         noise = generator.standard_normal((count, 2, self._size), np.float32)
         return Examples(*self._memory.batch(rows, relabel)[:-1], noise), rows
@@ -138,8 +132,7 @@ class TwinCriticsAgent(OffPolicyAgent):
     def _with_features(self, examples: Examples) -> Examples:
         features = self._policy.features
         return examples._replace(
-            observations=features(examples.observations),
-            next_observations=features(examples.next_observations),
+            observations=features(examples.observations), next_observations=features(examples.next_observations)
         )
 
     def _regression(self, targets: Callable[[Examples], tf.Tensor]) -> Objective:
@@ -154,9 +147,7 @@ class TwinCriticsAgent(OffPolicyAgent):
         phase = self._phases["critic_in_actor_loss"]
         return phase if actor_phase.fresh_noise else phase.probe()
 
-    def _when_actor_is_due(
-        self, clock: Clock, update: Callable[[], Metrics], names: tuple[str, ...]
-    ) -> Metrics:
+    def _when_actor_is_due(self, clock: Clock, update: Callable[[], Metrics], names: tuple[str, ...]) -> Metrics:
         delay = self.config.policy_delay
         if delay == 1:
             return update()

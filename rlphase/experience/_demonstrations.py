@@ -69,27 +69,18 @@ class Demonstrations:
             rewards: `[T]`. They are only reported.
             terminated: whether the task ended each episode. By default, the env's step limit tells.
         """
-        given = {
-            "observations": observations,
-            "actions": actions,
-            "rewards": rewards,
-            "terminated": terminated,
-        }
+        given = {"observations": observations, "actions": actions, "rewards": rewards, "terminated": terminated}
         lengths = {name: len(entries) for name, entries in given.items() if entries is not None}
         if len(set(lengths.values())) > 1 or isinstance(observations, dict):
             raise ValueError(
                 f"Each argument must list one entry for each episode, but their lengths are {lengths}. "
                 "For a single episode, write [observations], [actions]."
             )
-        columns: list[Any] = [
-            [None] * len(observations) if entries is None else entries for entries in given.values()
-        ]
+        columns: list[Any] = [[None] * len(observations) if entries is None else entries for entries in given.values()]
         return cls._checked("the arrays", ((Episode(*fields), True) for fields in zip(*columns)))
 
     @classmethod
-    def record(
-        cls, agent_or_callable: Any, env: Any, episodes: int, seed: int | None = None
-    ) -> "Demonstrations":
+    def record(cls, agent_or_callable: Any, env: Any, episodes: int, seed: int | None = None) -> "Demonstrations":
         """Plays episodes with an agent, in EVAL, or with a function from observation to action."""
         played = [(Episode(*each), True) for each in play(agent_or_callable, env, episodes, seed, keep=True)]
         return cls._checked("the recording", iter(played))

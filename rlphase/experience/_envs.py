@@ -29,9 +29,7 @@ class Outcome(NamedTuple):
 def check_env(env: Any, observation_space: Any = None, action_space: Any = None, name: str = "env") -> None:
     refuse_old_gym(env)
     if not isinstance(env, gym.Env | gym.vector.VectorEnv):
-        raise TypeError(
-            f"{name} must be a Gymnasium Env or VectorEnv, such as gymnasium.make(...) gives; got {env!r}."
-        )
+        raise TypeError(f"{name} must be a Gymnasium Env or VectorEnv, such as gymnasium.make(...) gives; got {env!r}.")
     prefix = "single_" if isinstance(env, gym.vector.VectorEnv) else ""
     for kind, own in (("observation", observation_space), ("action", action_space)):
         theirs = getattr(env, f"{prefix}{kind}_space")
@@ -62,9 +60,7 @@ def mark_used(env: Any) -> None:
 def fingerprint(env: Any) -> str:
     """Changes if anyone else resets or steps the env, as far as that can be seen from outside."""
     generators = env.unwrapped.np_random
-    states = [
-        each.bit_generator.state for each in (generators if isinstance(generators, tuple) else [generators])
-    ]
+    states = [each.bit_generator.state for each in (generators if isinstance(generators, tuple) else [generators])]
     return repr((vars(env.unwrapped).get(_USES), _wrapper_attribute(env, "_elapsed_steps"), states))
 
 
@@ -118,9 +114,7 @@ class SingleEnv:
                 return None
             sight = outcome.now
         return (
-            sight
-            if repr(self._env.unwrapped.np_random.bit_generator.state) == repr(episode["generator_now"])
-            else None
+            sight if repr(self._env.unwrapped.np_random.bit_generator.state) == repr(episode["generator_now"]) else None
         )
 
 
@@ -138,10 +132,7 @@ class VectorEnv:
         masks = [_mask_in(info, index) for index in range(self.count)]
         if self._observations.has_mask and MASK not in info:
             masks = list(zip(*batch[MASK])) if isinstance(batch[MASK], tuple) else list(batch[MASK])
-        return [
-            Sight(row, None if mask is None else self._actions.as_mask(mask))
-            for row, mask in zip(rows, masks)
-        ]
+        return [Sight(row, None if mask is None else self._actions.as_mask(mask)) for row, mask in zip(rows, masks)]
 
     def reset(self, seed: int | None) -> list[Sight]:
         self._resetting[:] = False
@@ -162,11 +153,7 @@ class VectorEnv:
         elif ended.any():
             fresh = self._see(*self._env.reset(options={"reset_mask": ended}))
             now = [new if over else old for old, new, over in zip(now, fresh, ended)]
-        columns = (
-            map(as_reward, np.asarray(rewards).tolist()),
-            np.asarray(terminated, bool).tolist(),
-            ended.tolist(),
-        )
+        columns = (map(as_reward, np.asarray(rewards).tolist()), np.asarray(terminated, bool).tolist(), ended.tolist())
         return list(map(Outcome, after, *columns, now))
 
 

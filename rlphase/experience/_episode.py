@@ -55,9 +55,7 @@ def _observations(values: Any) -> Any:
         values = tuple(map(list, zip(*values)))
     if isinstance(values, Mapping):
         return {key: _observations(entry) for key, entry in values.items()}
-    return (
-        tuple(map(_observations, values)) if isinstance(values, tuple) else _numbers("observations", values)
-    )
+    return tuple(map(_observations, values)) if isinstance(values, tuple) else _numbers("observations", values)
 
 
 def checked(episode: Episode, *, has_final: bool) -> Episode:

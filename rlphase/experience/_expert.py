@@ -14,9 +14,7 @@ from rlphase.spaces import Actions, Observations
 
 def _without_unit_axes(rows: Any, space: Any) -> Any:
     """Lets `(N, 1)` columns stand for `(N,)`, and the reverse."""
-    fits = isinstance(rows, np.ndarray) and [n for n in rows.shape[1:] if n != 1] == [
-        n for n in space.shape if n != 1
-    ]
+    fits = isinstance(rows, np.ndarray) and [n for n in rows.shape[1:] if n != 1] == [n for n in space.shape if n != 1]
     return rows.reshape(len(rows), *space.shape) if fits else rows
 
 
@@ -24,12 +22,7 @@ class Expert:
     """The steps of the demonstrations, in the agent's own form."""
 
     def __init__(
-        self,
-        demonstrations: Demonstrations,
-        observations: Observations,
-        actions: Actions,
-        *,
-        observations_only: bool,
+        self, demonstrations: Demonstrations, observations: Observations, actions: Actions, *, observations_only: bool
     ) -> None:
         self._observations, self._actions, self._observations_only = observations, actions, observations_only
         self._endings = [(len(episode), episode.terminated) for episode in demonstrations]
@@ -37,7 +30,8 @@ class Expert:
         for name, episode in zip(demonstrations._names, demonstrations):
             try:
                 leaves.append(self._leaves(episode))
-                chosen.append(None if observations_only else self._chosen(episode))
+                if not observations_only:
+                    chosen.append(self._chosen(episode))
             except ValueError as error:
                 raise ValueError(f"Cannot use {name}: {error}") from None
             stored = len(leaves[-1][0])
@@ -55,11 +49,7 @@ class Expert:
         for leaf, space in zip(leaves, codec.leaves):
             if isinstance(space, spaces.Box):
                 # Envs overstep their own bounds now and then, but not most of the time.
-                outside = (
-                    ((leaf < space.low - 1e-3) | (leaf > space.high + 1e-3))
-                    .reshape(len(leaf), -1)
-                    .any(axis=1)
-                )
+                outside = ((leaf < space.low - 1e-3) | (leaf > space.high + 1e-3)).reshape(len(leaf), -1).any(axis=1)
                 if outside.mean() > 0.5:
                     raise ValueError(
                         f"most of its observations lie outside {space}. Check that it comes from this env, "
@@ -70,9 +60,7 @@ class Expert:
     def _chosen(self, episode: Episode) -> np.ndarray:
         if episode.actions is None:
             raise ValueError("it has no actions. Give them, or set GAILConfig(observations_only=True).")
-        return self._actions.from_env(
-            _without_unit_axes(episode.actions, self._actions.space), (len(episode),)
-        )
+        return self._actions.from_env(_without_unit_axes(episode.actions, self._actions.space), (len(episode),))
 
     def sample_steps(self, generator: np.random.Generator, count: int) -> Steps:
         picks = generator.integers(len(self._rows), size=count)
@@ -92,7 +80,6 @@ class Expert:
                 stacklevel=2,
             )
         ended = sum(
-            length < (step_limit or 0) if terminated is None else terminated
-            for length, terminated in self._endings
+            length < (step_limit or 0) if terminated is None else terminated for length, terminated in self._endings
         )
         return ended / sum(length for length, _ in self._endings)

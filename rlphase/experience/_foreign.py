@@ -1,5 +1,6 @@
 """Reads the demonstrations that other libraries write. Each reader yields unchecked episodes."""
 
+import itertools
 import zipfile
 import zlib
 from collections.abc import Iterator, Mapping
@@ -50,11 +51,7 @@ def _read_npz(path: Path) -> Found:
     arrays = {}
     try:
         with np.load(path, allow_pickle=False) as archive:
-            _check_size(
-                sum(
-                    entry.file_size for entry in archive.zip.infolist() if Path(entry.filename).stem in wanted
-                )
-            )
+            _check_size(sum(entry.file_size for entry in archive.zip.infolist() if Path(entry.filename).stem in wanted))
             names = archive.files
             for name in set(wanted) & set(names):
                 try:
@@ -82,27 +79,18 @@ def _split_imitation(arrays: dict[str, np.ndarray]) -> Found:
     count = len(bounds) - 1
     terminal = arrays.get("terminal", np.ones(count)).ravel()
     if len(terminal) != count or bounds != sorted(bounds):
-        raise ValueError(
-            f"its `indices` must rise to at most {len(actions)}, with one entry fewer than `terminal`."
-        )
-    for index, (start, end) in enumerate(zip(bounds, bounds[1:])):
+        raise ValueError(f"its `indices` must rise to at most {len(actions)}, with one entry fewer than `terminal`.")
+    for index, (start, end) in enumerate(itertools.pairwise(bounds)):
         seen = observations[start + index : end + index + 1 if index < count - 1 else None]
         # `terminal` is true for time-outs too.
         terminated = None if terminal[index] else False
-        yield (
-            Episode(seen, actions[start:end], None if rewards is None else rewards[start:end], terminated),
-            True,
-        )
+        yield (Episode(seen, actions[start:end], None if rewards is None else rewards[start:end], terminated), True)
 
 
 def _split_stable_baselines(arrays: dict[str, np.ndarray]) -> Found:
     if arrays["obs"].dtype.kind in "US":
-        raise ValueError(
-            "its observations are paths of image files. Read them, and use Demonstrations.from_arrays."
-        )
-    _same_lengths(
-        {name: arrays[name] for name in ("obs", "actions", "rewards", "episode_starts") if name in arrays}
-    )
+        raise ValueError("its observations are paths of image files. Read them, and use Demonstrations.from_arrays.")
+    _same_lengths({name: arrays[name] for name in ("obs", "actions", "rewards", "episode_starts") if name in arrays})
     bounds = sorted({0, *np.flatnonzero(arrays["episode_starts"]).tolist(), len(arrays["obs"])})
     for rows in map(slice, bounds, bounds[1:]):
         rewards = arrays["rewards"][rows] if "rewards" in arrays else None
@@ -152,14 +140,10 @@ def read_minari(source: Any) -> Found:
     if not hasattr(source, "iterate_episodes"):
         minari = import_extra("minari", "minari")
         folder = next(
-            (each for each in (Path(source) / "data", Path(source)) if (each / "metadata.json").exists()),
-            None,
+            (each for each in (Path(source) / "data", Path(source)) if (each / "metadata.json").exists()), None
         )
         if folder is None and Path(source).is_dir():
             raise ValueError("it is a folder, but no Minari dataset. Pass the path of a file in it.")
         source = minari.load_dataset(source) if folder is None else minari.MinariDataset(folder)
     for episode in source.iterate_episodes():
-        yield (
-            Episode(episode.observations, episode.actions, episode.rewards, episode.terminations[-1:].any()),
-            True,
-        )
+        yield (Episode(episode.observations, episode.actions, episode.rewards, episode.terminations[-1:].any()), True)

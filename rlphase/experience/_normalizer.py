@@ -24,10 +24,14 @@ class Moments:
         self._squares = self._squares + shift * (value - self.mean)
 
     def add_many(self, values: np.ndarray) -> None:
-        count, shift = len(values), values.mean(axis=0) - self.mean
-        self.count += count
-        self.mean = self.mean + shift * count / self.count
-        self._squares = self._squares + count * (values.var(axis=0) + shift**2 * (1 - count / self.count))
+        new = Moments(())
+        new.count, new.mean, new._squares = len(values), values.mean(axis=0), len(values) * values.var(axis=0)
+        self.merge(new)
+
+    def merge(self, other: "Moments") -> None:
+        shift, share = other.mean - self.mean, other.count / max(self.count + other.count, 1)
+        self._squares = self._squares + other._squares + shift**2 * self.count * share
+        self.count, self.mean = self.count + other.count, self.mean + shift * share
 
     @property
     def deviation(self) -> np.ndarray:
@@ -51,27 +55,25 @@ class Normalizer:
     """
 
     def __init__(self, observations: Observations, enabled: bool) -> None:
-        self._moments = {
+        self.moments = {
             index: Moments(space.shape)
             for index, space in enumerate(observations.leaves)
             if enabled and isinstance(space, spaces.Box) and space.dtype != np.uint8
         }
         self._published = {
             index: tf.Variable(np.stack([moments.mean, moments.mean + 1]), dtype=tf.float32, trainable=False)
-            for index, moments in self._moments.items()
+            for index, moments in self.moments.items()
         }
         self.variables = list(self._published.values())
 
     def add(self, leaves: Leaves) -> None:
-        for index, moments in self._moments.items():
+        for index, moments in self.moments.items():
             moments.add(leaves[index])
 
     def publish(self) -> None:
-        for index, moments in self._moments.items():
+        for index, moments in self.moments.items():
             deviation = np.where(moments.deviation > 1e-8, moments.deviation, 1.0)
-            self._published[index].assign(
-                np.stack([moments.mean, deviation]).astype(np.float32), read_value=False
-            )
+            self._published[index].assign(np.stack([moments.mean, deviation]).astype(np.float32), read_value=False)
 
     def scale(self, index: int, values: tf.Tensor) -> tf.Tensor:
         if index not in self._published:
@@ -80,8 +82,8 @@ class Normalizer:
         return tf.clip_by_value((values - mean) / deviation, -_CLIP, _CLIP)
 
     def snapshot(self) -> list[dict[str, Any]]:
-        return [moments.snapshot() for moments in self._moments.values()]
+        return [moments.snapshot() for moments in self.moments.values()]
 
     def load(self, snapshot: list[dict[str, Any]]) -> None:
-        for moments, saved in zip(self._moments.values(), snapshot):
+        for moments, saved in zip(self.moments.values(), snapshot):
             moments.load(saved)

@@ -47,9 +47,7 @@ def play(
     if max_steps is not None:
         check_count("max_episode_steps", max_steps)
     if not hasattr(agent, "act") and not callable(agent):
-        raise TypeError(
-            f"Expected an agent with `act`, or a function from observation to action; got {agent!r}."
-        )
+        raise TypeError(f"Expected an agent with `act`, or a function from observation to action; got {agent!r}.")
     accepted = inspect.signature(agent.act).parameters if hasattr(agent, "act") else {}
     takes_any = any(parameter.kind is parameter.VAR_KEYWORD for parameter in accepted.values())
 
@@ -58,9 +56,7 @@ def play(
             return agent(observation), None
         options = {"explore": explore, MASK: info.get(MASK)}
         given = {
-            name: value
-            for name, value in options.items()
-            if value is not None and (takes_any or name in accepted)
+            name: value for name, value in options.items() if value is not None and (takes_any or name in accepted)
         }
         return agent.act(observation, state, **given)
 
@@ -68,7 +64,7 @@ def play(
     unlimited = max_steps is None and step_limit(env) is None
     for episode in range(episodes):
         observation, info = env.reset(seed=seed if episode == 0 else None)
-        observations, actions, rewards = [copy.deepcopy(observation)] if keep else [], [], []
+        observations, actions, rewards, _ = Played([copy.deepcopy(observation)] if keep else [], [], [], False)
         state, terminated, truncated = None, False, False
         while not (terminated or truncated or len(rewards) == max_steps):
             if unlimited and len(rewards) == LONGEST_UNLIMITED_EPISODE:

@@ -46,9 +46,7 @@ class Priorities:
         self._sum_up()
         nodes = np.zeros(count, np.int64)
         # Shares lie in (0, 1], so the first sum that reaches one always belongs to a child with mass.
-        for level, shares in zip(
-            reversed(self._levels), 1.0 - generator.random((len(self._levels), count, 1))
-        ):
+        for level, shares in zip(reversed(self._levels), 1.0 - generator.random((len(self._levels), count, 1))):
             sums = level[nodes].cumsum(axis=1)
             nodes = nodes * _FAN + (sums >= shares * sums[:, -1:]).argmax(axis=1)
         return nodes

@@ -27,6 +27,8 @@ class Replay:
         alpha: the exponent of priorities, or None to draw uniformly.
     """
 
+    _top_priority: float
+
     def __init__(
         self,
         capacity: int,
@@ -41,12 +43,7 @@ class Replay:
         alpha: float | None = None,
     ) -> None:
         self.capacity, self._discount, self._n_step = capacity, np.float32(discount), n_step
-        self._frame_stack, self._window, self._alpha, self._mask_size = (
-            frame_stack,
-            window,
-            alpha,
-            actions.mask_size,
-        )
+        self._frame_stack, self._window, self._alpha, self._mask_size = (frame_stack, window, alpha, actions.mask_size)
         self._span = window + frame_stack - 1
         layout: dict[str, tuple[tuple[int, ...], Any]] = {
             **{f"observation_{i}": (leaf.shape, leaf.dtype) for i, leaf in enumerate(observations.leaves)},
@@ -61,22 +58,11 @@ class Replay:
         check_fits_in_memory(f"A replay of {capacity:,} steps", capacity * row_bytes, fix)
         self.check_streams(1)
         # One more row stays zero. It stands for the frames before the start of an episode.
-        self._columns = {
-            name: np.zeros((capacity + 1, *shape), dtype) for name, (shape, dtype) in layout.items()
-        }
+        self._columns = {name: np.zeros((capacity + 1, *shape), dtype) for name, (shape, dtype) in layout.items()}
         self._observations = [self._columns[f"observation_{i}"] for i in range(len(observations.leaves))]
         self._state = [self._columns[f"state_{i}"] for i in range(len(state))]
-        (
-            self._action,
-            self._reward,
-            self._acted,
-            self._terminated,
-            self._drawable,
-            self._next,
-            self._previous,
-        ) = (
-            self._columns[name]
-            for name in ("action", "reward", "acted", "terminated", "drawable", "next", "previous")
+        (self._action, self._reward, self._acted, self._terminated, self._drawable, self._next, self._previous) = (
+            self._columns[name] for name in ("action", "reward", "acted", "terminated", "drawable", "next", "previous")
         )
         self._previous[capacity] = capacity
         self._priorities = None if alpha is None else Priorities(capacity)
@@ -123,12 +109,7 @@ class Replay:
             self._columns["mask"] = np.ones((self.capacity + 1, self._mask_size), bool)
         if "mask" in self._columns:
             self._columns["mask"][row] = True if sight.mask is None else sight.mask
-        self._previous[row], self._next[row], self._acted[row], self._terminated[row] = (
-            previous,
-            row,
-            False,
-            False,
-        )
+        self._previous[row], self._next[row], self._acted[row], self._terminated[row] = (previous, row, False, False)
         if chain:
             self._next[chain[-1] % self.capacity] = row
         chain.append(self._written)
@@ -179,22 +160,16 @@ class Replay:
 
     def batch(self, rows: np.ndarray, relabel: Relabel | None = None) -> Batch:
         rewards, discounts, last, _ = self._returns(rows, relabel)
-        return Batch(
-            self._frames(rows), self._action[rows], rewards, discounts, self._frames(last), self._masks(last)
-        )
+        return Batch(self._frames(rows), self._action[rows], rewards, discounts, self._frames(last), self._masks(last))
 
-    def sequences(
-        self, starts: np.ndarray, burn_in: int, length: int, relabel: Relabel | None = None
-    ) -> Sequences:
+    def sequences(self, starts: np.ndarray, burn_in: int, length: int, relabel: Relabel | None = None) -> Sequences:
         """Windows run on across the ends of episodes, so none is ever padded."""
         columns = [starts]
         for _ in range(self._window - 1):
             columns.append(self._next[columns[-1]])
         window = np.stack(columns, axis=1)
         rows = window[:, burn_in : burn_in + length]
-        rewards, discounts, last, steps = (
-            x.reshape(rows.shape) for x in self._returns(rows.ravel(), relabel)
-        )
+        rewards, discounts, last, steps = (x.reshape(rows.shape) for x in self._returns(rows.ravel(), relabel))
         return Sequences(
             observations=self._frames(window),
             resets=self._previous[window] == self.capacity,
@@ -209,9 +184,7 @@ class Replay:
 
     def _steps(self, rows: np.ndarray) -> Steps:
         after = self._next[rows]
-        return Steps(
-            [c[rows] for c in self._observations], self._action[rows], [c[after] for c in self._observations]
-        )
+        return Steps([c[rows] for c in self._observations], self._action[rows], [c[after] for c in self._observations])
 
     def _returns(self, rows: np.ndarray, relabel: Relabel | None) -> tuple[np.ndarray, ...]:
         """The n-step returns and discounts, the rows to bootstrap from, and how many steps lead there.
@@ -249,11 +222,7 @@ class Replay:
 
     def layout(self) -> dict[str, Any]:
         """What a saved replay must agree on to be loaded here."""
-        return {
-            "replay_capacity": self.capacity,
-            "replay window": self._window,
-            "prioritized": self._alpha is not None,
-        }
+        return {"replay_capacity": self.capacity, "replay window": self._window, "prioritized": self._alpha is not None}
 
     def snapshot(self) -> dict[str, Any]:
         size = min(self._written, self.capacity)
@@ -269,11 +238,7 @@ class Replay:
     def load(self, snapshot: dict[str, Any] | None) -> None:
         """Takes over a snapshot, or becomes empty."""
         saved = snapshot or {"columns": {}, "top_priority": 1.0, "written": 0, "added": 0, "chains": []}
-        self._written, self.added, self._top_priority = (
-            saved["written"],
-            saved["added"],
-            saved["top_priority"],
-        )
+        self._written, self.added, self._top_priority = (saved["written"], saved["added"], saved["top_priority"])
         span = self._span
         self._chains: dict[int, collections.deque[int]] = collections.defaultdict(
             lambda: collections.deque(maxlen=span)

@@ -31,6 +31,8 @@ class Rollout:
         discount: if given, rewards are divided by the running deviation of the discounted return.
     """
 
+    _waiting: list[Transition]
+
     def __init__(self, size: int, discount: float | None) -> None:
         self._size, self._discount = size, discount
         self.load(None)
@@ -88,7 +90,7 @@ class Rollout:
 
     def load(self, snapshot: dict[str, Any] | None) -> None:
         """Takes over a snapshot, or becomes empty."""
-        self._waiting: list[Transition] = []
+        self._waiting = []
         self._returns: dict[int, float] = {}
         self._moments, self.added = Moments(()), 0
         if snapshot is None:
@@ -100,7 +102,5 @@ class Rollout:
             columns |= {name: unstack_sights(*saved[name]) for name in ("before", "after")}
             columns["action"] = np.array(saved["action"])
             for name in ("state", "next_state"):
-                columns[name] = [
-                    [np.array(leaf[row]) for leaf in saved[name]] for row in range(len(saved["first"]))
-                ]
+                columns[name] = [[np.array(leaf[row]) for leaf in saved[name]] for row in range(len(saved["first"]))]
             self._waiting = list(map(Transition, *(columns[name] for name in Transition._fields)))

@@ -21,15 +21,9 @@ class Stepper:
         returns: of the episodes that have ended. Whoever reads them clears them.
     """
 
-    def __init__(
-        self, env: Any, observations: Observations, actions: Actions, initial_state: list[np.ndarray]
-    ) -> None:
+    def __init__(self, env: Any, observations: Observations, actions: Actions, initial_state: list[np.ndarray]) -> None:
         kind = VectorEnv if isinstance(env, gym.vector.VectorEnv) else SingleEnv
-        self._envs, self._actions, self._initial_state = (
-            kind(env, observations, actions),
-            actions,
-            initial_state,
-        )
+        self._envs, self._actions, self._initial_state = (kind(env, observations, actions), actions, initial_state)
         self._env, self._left_as, self._sound = env, "", False
         self.count = self._envs.count
         self.state = [np.repeat(leaf, self.count, axis=0) for leaf in initial_state]
@@ -57,9 +51,7 @@ class Stepper:
             if after is not None:
                 before, first = self.sights[index], self._first[index]
                 states = [leaf[index] for leaf in self.state], [leaf[index] for leaf in next_state]
-                transitions.append(
-                    Transition(index, first, before, actions[index], reward, after, terminated, *states)
-                )
+                transitions.append(Transition(index, first, before, actions[index], reward, after, terminated, *states))
                 self._so_far[index] += reward
             self._first[index] = ended or after is None
             if ended:

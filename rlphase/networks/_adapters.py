@@ -25,9 +25,7 @@ def as_network(source: Any) -> Network:
         raise TypeError(f"Expected a Network, a Keras layer or model, or a list of those; got {source!r}.")
     if _is_recurrent(source):
         return _Cell(source)
-    buried = [
-        layer for layer in _stack.sublayers(source) if _is_recurrent(layer) or isinstance(layer, Network)
-    ]
+    buried = [layer for layer in _stack.sublayers(source) if _is_recurrent(layer) or isinstance(layer, Network)]
     if buried and isinstance(source, keras.Sequential):
         return _unpack(source)
     if buried:
@@ -149,9 +147,7 @@ class Composite(Network):
     def _step(self, inputs: Any, state: Any, phase: PhaseContext) -> tuple[Any, Any]:
         return self.call(inputs, state, phase=phase)
 
-    def _unroll(
-        self, inputs: Any, state: Any, resets: tf.Tensor, restarts: Any, phase: PhaseContext
-    ) -> tuple:
+    def _unroll(self, inputs: Any, state: Any, resets: tf.Tensor, restarts: Any, phase: PhaseContext) -> tuple:
         def run(index: int, inputs: Any, state: Any) -> tuple[Any, Any]:
             own_restarts = restarts[index] if restarts else None
             return unroll_from(self.parts[index], inputs, state, resets, own_restarts, phase)

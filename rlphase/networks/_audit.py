@@ -88,9 +88,7 @@ def _variables_kept(network: Network) -> Iterator[None]:
 
 def _holder(network: Network, weight: Any) -> str:
     """The innermost layer that holds a weight."""
-    holders = [
-        layer for layer in (network, *_stack.sublayers(network)) if any(w is weight for w in layer.weights)
-    ]
+    holders = [layer for layer in (network, *_stack.sublayers(network)) if any(w is weight for w in layer.weights)]
     return _scope.describe_layer(holders[-1])
 
 
@@ -107,7 +105,7 @@ def _writes(network: Network, inputs: Any) -> list[str]:
 
 def _trace(network: Network, inputs: Any, phase: PhaseContext) -> list[tuple[Any, np.ndarray]]:
     """Each layer's outputs in the order they were made, ending with the network's own."""
-    seen = []
+    seen: list[tuple[Any, np.ndarray]] = []
 
     def record(layer: Any, outputs: Any) -> None:
         leaves = [leaf for leaf in tf.nest.flatten(outputs) if hasattr(leaf, "numpy")]
@@ -133,9 +131,7 @@ def _first_difference(first: list, second: list, rows: slice) -> str | None:
 def _noise_and_mixing(network: Network, inputs: Any) -> list[str]:
     first = _trace(network, inputs, EVAL)
     if layer := _first_difference(first, _trace(network, inputs, EVAL), slice(None)):
-        return [
-            f"{layer} is random in EVAL. Give its `call` a `training` argument, and draw only if that is true."
-        ]
+        return [f"{layer} is random in EVAL. Give its `call` a `training` argument, and draw only if that is true."]
     copies_of_first_row = tf.nest.map_structure(lambda x: tf.repeat(x[:1], ROWS, axis=0), inputs)
     if layer := _first_difference(first, _trace(network, copies_of_first_row, EVAL), slice(1)):
         return [
@@ -147,9 +143,7 @@ def _noise_and_mixing(network: Network, inputs: Any) -> list[str]:
 
 def _unrepeatable_noise(network: Network, inputs: Any) -> list[str]:
     for phase in (TRAIN.probe(), EXPLORE.probe()):
-        if layer := _first_difference(
-            _trace(network, inputs, phase), _trace(network, inputs, phase), slice(None)
-        ):
+        if layer := _first_difference(_trace(network, inputs, phase), _trace(network, inputs, phase), slice(None)):
             return [
                 f"{layer} draws noise that cannot be repeated or saved, so seeds, resuming and line "
                 "searches do not hold for it. Draw from a keras.random.SeedGenerator kept on the layer."

@@ -20,9 +20,7 @@ def join(nest: Any, *, batch_axes: int = 1) -> tf.Tensor:
     vectors = []
     for leaf in tf.nest.flatten(nest):
         if leaf.shape.rank != batch_axes + 1:
-            batch = [
-                tf.shape(leaf)[i] if size is None else size for i, size in enumerate(leaf.shape[:batch_axes])
-            ]
+            batch = [tf.shape(leaf)[i] if size is None else size for i, size in enumerate(leaf.shape[:batch_axes])]
             leaf = tf.reshape(leaf, [*batch, math.prod(leaf.shape[batch_axes:])])
         vectors.append(tf.cast(leaf, tf.float32))
     return vectors[0] if len(vectors) == 1 else tf.concat(vectors, axis=-1)
@@ -108,21 +106,13 @@ class NestMap(Composite):
         self._keys = tuple(keys)
 
     def _combine(self, inputs: Any, run: Any, *, time_axes: int) -> Any:
-        found = (
-            sorted(inputs)
-            if isinstance(inputs, Mapping)
-            else []
-            if tf.is_tensor(inputs)
-            else range(len(inputs))
-        )
+        found = sorted(inputs) if isinstance(inputs, Mapping) else [] if tf.is_tensor(inputs) else range(len(inputs))
         if list(found) != list(self._keys):
             raise ValueError(
                 f"NestMap has branches for {list(self._keys)}, but its inputs have the entries {list(found)}. "
                 "Give it one branch for each entry; None passes an entry through."
             )
-        return join(
-            [run(index, inputs[key]) for index, key in enumerate(self._keys)], batch_axes=1 + time_axes
-        )
+        return join([run(index, inputs[key]) for index, key in enumerate(self._keys)], batch_axes=1 + time_axes)
 
 
 class NoisyDense(keras.layers.Layer):
@@ -159,16 +149,12 @@ class NoisyDense(keras.layers.Layer):
         self.kernel, self.kernel_sigma = mean_and_sigma("kernel", (input_shape[-1], self.units))
         self.bias, self.bias_sigma = mean_and_sigma("bias", (self.units,))
 
-    def call(
-        self, inputs: tf.Tensor, training: bool | None = None, phase: PhaseContext | None = None
-    ) -> tf.Tensor:
+    def call(self, inputs: tf.Tensor, training: bool | None = None, phase: PhaseContext | None = None) -> tf.Tensor:
         outputs = tf.matmul(inputs, self.kernel) + self.bias
         noisy = bool(training) if phase is None else phase.stochastic
         noise = self._noise(tf.zeros((1, inputs.shape[-1] + self.units), outputs.dtype), training=noisy)
         if noisy:
-            before, after = tf.split(
-                tf.sign(noise) * tf.sqrt(tf.abs(noise)), [inputs.shape[-1], self.units], -1
-            )
+            before, after = tf.split(tf.sign(noise) * tf.sqrt(tf.abs(noise)), [inputs.shape[-1], self.units], -1)
             outputs += (tf.matmul(inputs * before, self.kernel_sigma) + self.bias_sigma) * after
         return self.activation(outputs)
 

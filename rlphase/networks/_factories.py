@@ -45,9 +45,7 @@ class Builder:
         self.networks[name] = network
         return network
 
-    def build_target(
-        self, name: str, source: Network, factory: Factory, inputs: Any, head: Factory | None
-    ) -> Network:
+    def build_target(self, name: str, source: Network, factory: Factory, inputs: Any, head: Factory | None) -> Network:
         target = self.build(name, factory, inputs, head, audit=False)
         shapes, expected = ([tuple(weight.shape) for weight in net.weights] for net in (target, source))
         if shapes != expected:
@@ -82,11 +80,9 @@ def choose_factory(default: Factory, **given: Factory | None) -> Factory:
 def image_encoder(inputs: Any) -> Any:
     """A NatureCNN for each image among the inputs, or None if there is no image."""
     if tf.is_tensor(inputs):
-        return (
-            NatureCNN() if inputs.shape.rank in (3, 4) and min(inputs.shape[1:3]) >= SMALLEST_IMAGE else None
-        )
+        return NatureCNN() if inputs.shape.rank in (3, 4) and min(inputs.shape[1:3]) >= SMALLEST_IMAGE else None
     entries = inputs.items() if isinstance(inputs, dict) else enumerate(inputs)
-    branches = {key: image_encoder(entry) for key, entry in entries}
+    branches: dict[Any, Any] = {key: image_encoder(entry) for key, entry in entries}
     if all(branch is None for branch in branches.values()):
         return None
     return NestMap(branches if isinstance(inputs, dict) else list(branches.values()))
@@ -114,9 +110,7 @@ def check_outputs(network: Network, inputs: Any, shapes: list[tuple[int, ...]], 
             "Change its last layer, or pass it as torso=, and the agent appends the right head."
         )
     if logits and (squash := _last_operation(network, inputs)) in ("Sigmoid", "Softmax"):
-        raise ValueError(
-            f"network= must give logits, but ends in a {squash.lower()}. Remove that activation."
-        )
+        raise ValueError(f"network= must give logits, but ends in a {squash.lower()}. Remove that activation.")
 
 
 def _last_operation(network: Network, inputs: Any) -> str:
@@ -125,14 +119,6 @@ def _last_operation(network: Network, inputs: Any) -> str:
     except (TypeError, AttributeError, NotImplementedError):  # It runs only eagerly.
         return ""
     operation = trace.outputs[0].op
-    while operation.type in (
-        "Identity",
-        "Reshape",
-        "Squeeze",
-        "ExpandDims",
-        "Cast",
-        "Transpose",
-        "StridedSlice",
-    ):
+    while operation.type in ("Identity", "Reshape", "Squeeze", "ExpandDims", "Cast", "Transpose", "StridedSlice"):
         operation = operation.inputs[0].op
     return str(operation.type)

@@ -24,6 +24,8 @@ class Network(keras.layers.Layer):
     need no `training` argument: the phase reaches them at any depth.
     """
 
+    built: bool
+
     def initial_state(self, batch_size: Any) -> Any:
         """The state at the start of an episode: a nest of `[B, ...]` tensors, empty by default."""
         return ()
@@ -41,9 +43,7 @@ class Network(keras.layers.Layer):
         inputs = _as_tensors(inputs)
         return self._run(phase, lambda: inputs, lambda: self._step(inputs, self._state(state, inputs), phase))
 
-    def unroll(
-        self, inputs: Any, state: Any = None, resets: Any = None, *, phase: PhaseContext
-    ) -> tuple[Any, Any]:
+    def unroll(self, inputs: Any, state: Any = None, resets: Any = None, *, phase: PhaseContext) -> tuple[Any, Any]:
         """Runs over `[B, T, ...]`, and returns all outputs and the last state.
 
         Where `resets[b, t]` is true, row b returns to the initial state before step t.
@@ -88,7 +88,7 @@ class Network(keras.layers.Layer):
         return self.initial_state(tf.shape(first)[0] if first.shape[0] is None else first.shape[0])
 
     def _encode(self, inputs: Any, phase: PhaseContext) -> Any:
-        _scope.wrap_sublayers(self, _scope.current())
+        _scope.wrap_sublayers(self, _scope.active())
         return self.encode(inputs, phase=phase)
 
     def _step(self, inputs: Any, state: Any, phase: PhaseContext) -> tuple[Any, Any]:
@@ -111,9 +111,7 @@ class Network(keras.layers.Layer):
             )
         return outputs, tf.nest.pack_sequence_as(state, next_leaves)
 
-    def _unroll(
-        self, inputs: Any, state: Any, resets: tf.Tensor, restarts: Any, phase: PhaseContext
-    ) -> tuple:
+    def _unroll(self, inputs: Any, state: Any, resets: tf.Tensor, restarts: Any, phase: PhaseContext) -> tuple:
         encoded = self._encode(fold_time(inputs), phase)
         if not tf.nest.flatten(state):
             return unfold_time(self._checked_call(encoded, state, phase)[0], resets), state
@@ -130,7 +128,7 @@ class Network(keras.layers.Layer):
             return outputs, [tf.reduce_sum(loss) for loss in scope.losses], state
 
         outputs, losses, state = _scan(step, state, resets)
-        _scope.current().losses.extend(tf.reduce_mean(loss) for loss in losses)
+        _scope.active().losses.extend(tf.reduce_mean(loss) for loss in losses)
         return tf.nest.map_structure(lambda x: tf.experimental.numpy.swapaxes(x, 0, 1), outputs), state
 
 
@@ -139,18 +137,12 @@ def _scan(step: Callable[[Any, Any], tuple], state: Any, resets: tf.Tensor) -> t
     length = tf.shape(resets)[1] if resets.shape[1] is None else resets.shape[1]
     # The first step runs outside the loop: cells draw their dropout masks in it, and it shows the shapes.
     *first, state = step(0, state)
-    stacks = [
-        tf.TensorArray(x.dtype, length, element_shape=x.shape).write(0, x) for x in tf.nest.flatten(first)
-    ]
+    stacks = [tf.TensorArray(x.dtype, length, element_shape=x.shape).write(0, x) for x in tf.nest.flatten(first)]
 
     def body(time: tf.Tensor, stacks: list, leaves: list) -> tuple:
         *results, new = step(time, tf.nest.pack_sequence_as(state, leaves))
         stacks = [stack.write(time, x) for stack, x in zip(stacks, tf.nest.flatten(results))]
-        return (
-            time + 1,
-            stacks,
-            [tf.ensure_shape(x, old.shape) for x, old in zip(tf.nest.flatten(new), leaves)],
-        )
+        return (time + 1, stacks, [tf.ensure_shape(x, old.shape) for x, old in zip(tf.nest.flatten(new), leaves)])
 
     _, stacks, leaves = tf.while_loop(
         lambda time, *_: time < length,

@@ -40,19 +40,25 @@ observer: contextvars.ContextVar[Observer | None] = contextvars.ContextVar("obse
 
 # Wrapping changes the layers themselves, so threads take turns. Compiled code does not come through here.
 _lock = threading.RLock()
+_signature = functools.cache(inspect.signature)
 
 
 def current() -> Scope | None:
     return _current.get()
 
 
+def active() -> Scope:
+    scope = current()
+    assert scope is not None
+    return scope
+
+
 def _is_stock(kind: type) -> bool:
     return kind.__module__.partition(".")[0] in ("keras", "tensorflow_addons")
 
 
-@functools.cache
 def _parameters(kind: Any) -> frozenset[str]:
-    return frozenset(inspect.signature(kind.call).parameters)
+    return frozenset(_signature(kind.call).parameters)
 
 
 def keeps_statistics(layer: Any) -> bool:
@@ -64,9 +70,7 @@ def _training_flag(layer: Any, phase: PhaseContext) -> bool:
     if keeps_statistics(layer):
         return phase.training and layer.trainable
     stock = next(kind for kind in type(layer).__mro__ if _is_stock(kind))
-    runs_users_code = isinstance(layer, keras.Model | keras.layers.Lambda) or "training" not in _parameters(
-        stock
-    )
+    runs_users_code = isinstance(layer, keras.Model | keras.layers.Lambda) or "training" not in _parameters(stock)
     return phase.training if runs_users_code else phase.stochastic
 
 
@@ -78,7 +82,7 @@ def _wrap(layer: Any, scope: Scope) -> None:
     """Wraps a layer. Its sublayers follow when it is called, since it may make them in `build`."""
     if id(layer) in scope.wrapped:
         return
-    call, add_loss = layer.call, layer.add_loss
+    call, add_loss = _stack.portable_call(layer), layer.add_loss
     parameters = _parameters(type(layer))
 
     @functools.wraps(call)
@@ -141,8 +145,13 @@ def _to_undo(network: Any, phase: PhaseContext) -> list[tf.Variable]:
     elif not phase.update_state:
         custom = [layer for layer in (network, *_stack.sublayers(network)) if not _is_stock(type(layer))]
         weights = [weight for layer in custom for weight in _stack.own_state(layer)]
-    noisy = phase.stochastic or phase.training
-    return [*map(_stack.raw, weights), *(_stack.seeds(network) if noisy and not phase.fresh_noise else ())]
+    seeds = []
+    if not phase.fresh_noise and (phase.stochastic or phase.training):
+        seeds = _stack.seeds(network)
+    elif not phase.stochastic:  # Keras' RNN layers draw dropout masks even when they will not use them.
+        cells = [layer.cell for layer in _stack.sublayers(network) if isinstance(layer, keras.layers.RNN)]
+        seeds = [seed for cell in cells for seed in _stack.seeds(cell)]
+    return [*map(_stack.raw, weights), *seeds]
 
 
 @contextlib.contextmanager
@@ -174,9 +183,7 @@ def forward_pass(network: Any, phase: PhaseContext) -> Iterator[Scope]:
 
 def changed(**changes: Any) -> contextlib.AbstractContextManager[Scope]:
     """The pass in progress, with some of its fields replaced."""
-    scope = current()
-    assert scope is not None
-    return _entered(dataclasses.replace(scope, **changes))
+    return _entered(dataclasses.replace(active(), **changes))
 
 
 def describe_layer(layer: Any) -> str:

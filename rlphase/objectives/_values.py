@@ -56,9 +56,7 @@ class _Regression(OnOutputs):
 class Value(_Regression):
     """Moves `values(batch, phase)` towards `targets(batch)` by `value_loss`. The targets are its reference."""
 
-    def __init__(
-        self, values: Forward, targets: Callable[[Any], tf.Tensor], *, huber: float | None = None
-    ) -> None:
+    def __init__(self, values: Forward, targets: Callable[[Any], tf.Tensor], *, huber: float | None = None) -> None:
         super().__init__(values, targets)
         if huber is not None:
             check_number("huber", huber, 0.0, above=True)

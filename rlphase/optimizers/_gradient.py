@@ -10,16 +10,7 @@ from rlphase import _stack
 from rlphase._checks import check_number
 from rlphase.optimizers._optimizer import Optimizer
 from rlphase.optimizers._problem import Problem, Task
-from rlphase.optimizers._variables import (
-    Served,
-    Tensors,
-    from_vector,
-    read,
-    scaled,
-    to_vector,
-    vector_dtype,
-    write,
-)
+from rlphase.optimizers._variables import Served, Tensors, from_vector, read, scaled, to_vector, vector_dtype, write
 from rlphase.schedules import Rate, check_rate
 
 _CLAIMED = "_rlphase_claimed"
@@ -72,9 +63,7 @@ class Gradient(Optimizer):
         served, gradients = problem._task.served, self._clipped_gradients(problem)
         entries = zip(gradients, served.only_trainable(served.given), problem._gradients or ())
         before = read(problem.variables)
-        self._keras.apply_gradients(
-            [(gradient, given) for gradient, given, found in entries if found is not None]
-        )
+        self._keras.apply_gradients([(gradient, given) for gradient, given, found in entries if found is not None])
         after = read(problem.variables)
         write(problem.variables, before)
         return [new - old for new, old in zip(after, before)]

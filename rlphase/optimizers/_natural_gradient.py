@@ -30,16 +30,11 @@ class NaturalGradient(Optimizer):
     def compute_step(self, problem: Problem) -> Tensors:
         task, variables = problem._task, problem.variables
         gradient, divergence = to_vector(problem.gradients()), task.divergence()
-        damping, max_kl = (
-            tf.cast(problem.rate(rate), gradient.dtype) for rate in (self._damping, self._max_kl)
-        )
+        damping, max_kl = (tf.cast(problem.rate(rate), gradient.dtype) for rate in (self._damping, self._max_kl))
 
         def dense(gradients: list) -> tf.Tensor:
             return to_vector(
-                [
-                    tf.zeros_like(v) if g is None else tf.convert_to_tensor(g)
-                    for g, v in zip(gradients, variables)
-                ]
+                [tf.zeros_like(v) if g is None else tf.convert_to_tensor(g) for g, v in zip(gradients, variables)]
             )
 
         def fisher_times(vector: tf.Tensor) -> tf.Tensor:
@@ -69,9 +64,7 @@ def _conjugate_gradient(
     """Solves `times(x) = target`, and returns `x` and `times(x)`."""
     tolerance = 1e-10 * _dot(target, target)
 
-    def unfinished(
-        index: tf.Tensor, solution: tf.Tensor, residual: tf.Tensor, direction: tf.Tensor
-    ) -> tf.Tensor:
+    def unfinished(index: tf.Tensor, solution: tf.Tensor, residual: tf.Tensor, direction: tf.Tensor) -> tf.Tensor:
         return (index < iterations) & (_dot(residual, residual) > tolerance)
 
     def improve(index: tf.Tensor, solution: tf.Tensor, residual: tf.Tensor, direction: tf.Tensor) -> tuple:

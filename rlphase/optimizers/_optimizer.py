@@ -152,9 +152,7 @@ class Optimizer:
             )
         loss = tf.cast(problem.loss, tf.float32)
         finite = tf.math.is_finite(loss) & tf.math.is_finite(problem._gradient_norm)
-        return Outcome(
-            step, problem._next_seeds, loss, problem._gradient_norm, finite, self._means_to_move(task)
-        )
+        return Outcome(step, problem._next_seeds, loss, problem._gradient_norm, finite, self._means_to_move(task))
 
     def _means_to_move(self, task: Task) -> Any:
         return tf.constant(True)
@@ -208,12 +206,7 @@ class Optimizer:
             for name, value in sorted(vars(self).items())
             if name != "_counters"
         ]
-        return [
-            _stack.raw(entry)
-            for entries in lists
-            for entry in entries
-            if isinstance(entry, _stack.VARIABLE_TYPES)
-        ]
+        return [_stack.raw(entry) for entries in lists for entry in entries if isinstance(entry, _stack.VARIABLE_TYPES)]
 
     def _slots(self) -> list[tf.Variable]:
         return [slot for part in self._parts() for slot in part._own_slots()]

@@ -110,9 +110,7 @@ class Problem:
                     "The loss does not depend on the variables, so it has no gradient. Compute it from them "
                     "inside the objective, with TensorFlow ops, or use Evolutionary, which needs no gradient."
                 )
-            self._gradients = [
-                None if gradient is None else tf.convert_to_tensor(gradient) for gradient in found
-            ]
+            self._gradients = [None if gradient is None else tf.convert_to_tensor(gradient) for gradient in found]
             self._gradient_norm = norm([gradient for gradient in self._gradients if gradient is not None])
         return [tf.zeros_like(v) if g is None else g for g, v in zip(self._gradients, self.variables)]
 

@@ -59,9 +59,7 @@ class Global(Wrapper):
 
         def exchange() -> Tensors:
             steps, old, new = iter(outcome.step), read(self._shared), []
-            for shared, start, now, trainable, local in zip(
-                old, before, written, served.is_trainable, served.all
-            ):
+            for shared, start, now, trainable, local in zip(old, before, written, served.is_trainable, served.all):
                 value = shared if _stack.is_seed(local) else blend(shared, start, now, trainable=trainable)
                 new.append(value + next(steps) if trainable else value)
             new = choose(finite, new, old)
@@ -83,8 +81,4 @@ class _Section:
 
     def run(self, exchange: Any) -> Tensors:
         # An XLA program holds the variables that it writes from its start to its end.
-        return (
-            exchange()
-            if _stack.inside_xla()
-            else self._section.execute(exchange, exclusive_resource_access=False)
-        )
+        return exchange() if _stack.inside_xla() else self._section.execute(exchange, exclusive_resource_access=False)

@@ -62,9 +62,7 @@ def _distinct(variables: Sequence[tf.Variable]) -> list[tf.Variable]:
 
 
 def raw_variables(name: str, variables: Any) -> list[tf.Variable]:
-    if not isinstance(variables, Sequence) or not all(
-        isinstance(v, _stack.VARIABLE_TYPES) for v in variables
-    ):
+    if not isinstance(variables, Sequence) or not all(isinstance(v, _stack.VARIABLE_TYPES) for v in variables):
         raise TypeError(f"{name} must be a list of variables, such as `network.weights`; got {variables!r}.")
     if not variables:
         raise ValueError(f"{name} is empty. A network has weights only after it has been called once.")
@@ -106,7 +104,8 @@ def square_sums(tensors: Sequence[tf.Tensor]) -> tf.Tensor:
 
 
 def norm(tensors: Sequence[tf.Tensor]) -> tf.Tensor:
-    return tf.sqrt(tf.reduce_sum(square_sums(tensors)))
+    # Joined first: under XLA one long sum is much cheaper than a short one for each tensor.
+    return tf.sqrt(square_sums([to_vector(tensors)])[0])
 
 
 def to_vector(tensors: Sequence[tf.Tensor]) -> tf.Tensor:

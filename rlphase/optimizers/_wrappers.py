@@ -61,9 +61,7 @@ class Clip(Wrapper):
         elif self._mode == "norm":
             step = [within_norm([entry])[0] for entry in outcome.step]
         else:
-            step = [
-                tf.clip_by_value(x, -tf.cast(limit, x.dtype), tf.cast(limit, x.dtype)) for x in outcome.step
-            ]
+            step = [tf.clip_by_value(x, -tf.cast(limit, x.dtype), tf.cast(limit, x.dtype)) for x in outcome.step]
         return outcome._replace(step=step, landing=None)
 
 
@@ -85,9 +83,7 @@ class LineSearch(Wrapper):
 
     _needs_objective = True
 
-    def __init__(
-        self, inner: Any, iterations: Rate = 10, backtrack: Rate = 0.75, max_kl: Rate | None = None
-    ) -> None:
+    def __init__(self, inner: Any, iterations: Rate = 10, backtrack: Rate = 0.75, max_kl: Rate | None = None) -> None:
         super().__init__(inner)
         check_rate("iterations", iterations, 1)
         check_rate("backtrack", backtrack, 0.0, 1 - 1e-6, above=True)
@@ -165,9 +161,7 @@ class Subsample(Wrapper, Random):
         return self._wrapped[0]._run(dataclasses.replace(task, batch=batch, reference=reference))
 
 
-def _follow(
-    task: Task, optimizer: Optimizer, total: Outcome, origin: Tensors, first: Any
-) -> tuple[Outcome, Tensors]:
+def _follow(task: Task, optimizer: Optimizer, total: Outcome, origin: Tensors, first: Any) -> tuple[Outcome, Tensors]:
     """Adds to `total` a step that starts where `total` ends.
 
     The variables rest at `origin`: their first values plus all writes so far, with no step in them.

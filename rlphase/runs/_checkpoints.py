@@ -28,20 +28,14 @@ class Contents:
     """What an agent gives to be saved. Variables are matched by group and position, never by name."""
 
     def __init__(
-        self,
-        identity: dict[str, Any],
-        variables: dict[str, list[tf.Variable]],
-        parts: dict[str, Part],
-        memory: Memory,
+        self, identity: dict[str, Any], variables: dict[str, list[tf.Variable]], parts: dict[str, Part], memory: Memory
     ) -> None:
         self.identity, self.variables, self.parts, self.memory = identity, variables, parts, memory
 
     def save(self, path: _archive.PathLike, *, memory: bool, run: Any = None) -> None:
         content = {
             "identity": self.identity,
-            "variables": {
-                name: [np.asarray(v.numpy()) for v in group] for name, group in self.variables.items()
-            },
+            "variables": {name: [np.asarray(v.numpy()) for v in group] for name, group in self.variables.items()},
             "parts": {name: part.snapshot() for name, part in self.parts.items()},
             "memory": {"layout": self.memory.layout(), "content": self.memory.snapshot()} if memory else None,
             "run": run,

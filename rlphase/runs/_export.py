@@ -46,9 +46,7 @@ def export(
     module.act = tf.function(act, autograph=False)
     module.act.get_concrete_function(observation_spec, state_spec)
     for dtype in (tf.bool, tf.int8, tf.uint8, tf.int32, tf.int64, tf.float32) if masked else ():
-        module.act.get_concrete_function(
-            observation_spec, state_spec, tf.TensorSpec((None, actions.mask_size), dtype)
-        )
+        module.act.get_concrete_function(observation_spec, state_spec, tf.TensorSpec((None, actions.mask_size), dtype))
     try:
         tf.saved_model.save(module, os.fspath(path), signatures={})
     except tf.errors.OpError as error:

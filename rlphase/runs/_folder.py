@@ -32,9 +32,7 @@ class Folder:
 
     def __init__(self, path: _archive.PathLike, *, resume: bool) -> None:
         self._path, name = Path(path), repr(str(path))
-        self.latest, self.best, self._config = (
-            self._path / n for n in ("latest.ckpt", "best.ckpt", "config.json")
-        )
+        self.latest, self.best, self._config = (self._path / n for n in ("latest.ckpt", "best.ckpt", "config.json"))
         self._columns: list[str] = []
         self._events: Any = None
         try:
@@ -48,12 +46,8 @@ class Folder:
             _lock(self._lock)
         except OSError:
             self.close()
-            raise RuntimeError(
-                f"Another process is using run_dir {name}. Stop it, or choose another folder."
-            ) from None
-        if not resume and any(
-            file.exists() for file in (self._config, self.latest, self.best, self._path / METRICS)
-        ):
+            raise RuntimeError(f"Another process is using run_dir {name}. Stop it, or choose another folder.") from None
+        if not resume and any(file.exists() for file in (self._config, self.latest, self.best, self._path / METRICS)):
             self.close()
             raise FileExistsError(
                 f"run_dir {name} already holds a run. Pass resume=True to go on with it, or choose another folder."
@@ -102,10 +96,6 @@ def read_metrics(run_dir: _archive.PathLike) -> list[dict[str, float]]:
     path = Path(run_dir)
     with open(path / METRICS if path.is_dir() else path, newline="", encoding="utf-8-sig") as file:
         try:
-            return [
-                {key: float(value) for key, value in row.items() if value} for row in csv.DictReader(file)
-            ]
+            return [{key: float(value) for key, value in row.items() if value} for row in csv.DictReader(file)]
         except (ValueError, TypeError) as error:
-            raise ValueError(
-                f"{file.name!r} is not as rlphase wrote it ({error}). Pass the history itself."
-            ) from None
+            raise ValueError(f"{file.name!r} is not as rlphase wrote it ({error}). Pass the history itself.") from None

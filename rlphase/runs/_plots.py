@@ -15,11 +15,7 @@ from rlphase.runs._folder import read_metrics
 
 def _axes(ax: Any) -> Any:
     if ax is None:  # A figure of its own leaves pyplot's global state and backend alone.
-        ax = (
-            import_extra("matplotlib.figure", "plot")
-            .Figure(figsize=(6.4, 3.6), layout="constrained")
-            .subplots()
-        )
+        ax = import_extra("matplotlib.figure", "plot").Figure(figsize=(6.4, 3.6), layout="constrained").subplots()
     ax.spines[["top", "right"]].set_visible(False)
     ax.grid(alpha=0.25)
     return ax
@@ -51,21 +47,14 @@ def plot_learning_curves(runs: Any, *, metric: str = "train/return", ax: Any = N
     groups = runs if isinstance(runs, Mapping) else {"": runs}
     lines = []
     for group in groups.values():
-        seeds: Sequence[Any] = (
-            [group] if _is_path(group) or not group or isinstance(group[0], Mapping) else group
-        )
+        seeds: Sequence[Any] = [group] if _is_path(group) or not group or isinstance(group[0], Mapping) else group
         curves = [_curve(run, metric) for run in seeds]
         steps = np.unique(np.concatenate([curve[0] for curve in curves]))
-        values = np.array([np.interp(steps, *curve, left=np.nan, right=np.nan) for curve in curves])
+        values = np.array([np.interp(steps, curve[0], curve[1], left=np.nan, right=np.nan) for curve in curves])
         lines += ax.plot(steps, np.nanmedian(values, axis=0), marker="o" if len(steps) == 1 else None)
         if len(curves) > 1:
             ax.fill_between(
-                steps,
-                np.nanmin(values, 0),
-                np.nanmax(values, 0),
-                color=lines[-1].get_color(),
-                alpha=0.18,
-                lw=0,
+                steps, np.nanmin(values, 0), np.nanmax(values, 0), color=lines[-1].get_color(), alpha=0.18, lw=0
             )
     ax.set(xlabel="env steps", ylabel=metric)
     ax.xaxis.set_major_formatter(import_extra("matplotlib.ticker", "plot").EngFormatter(sep=""))
@@ -79,9 +68,7 @@ def plot_return_distribution(agent: Any, observation: Any, state: Any = None, *,
     """Draws what a `CategoricalDQN` expects of each action in one observation, and returns the figure."""
     if not hasattr(agent, "support"):
         raise TypeError(f"A {type(agent).__name__} learns no distribution of returns. Pass a CategoricalDQN.")
-    outputs, _ = agent.predict(
-        tf.nest.map_structure(lambda x: np.asarray(x)[None], observation), state, phase=EVAL
-    )
+    outputs, _ = agent.predict(tf.nest.map_structure(lambda x: np.asarray(x)[None], observation), state, phase=EVAL)
     ax, support = _axes(ax), agent.support
     edges = np.append(support, 2 * support[-1] - support[-2]) - (support[1] - support[0]) / 2
     for action, (mass, mean) in enumerate(

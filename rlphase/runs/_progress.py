@@ -17,7 +17,8 @@ class Progress:
 
     def __init__(self, name: str, start: int, end: int, *, shown: bool) -> None:
         self._name, self._start, self._end, self._shown = name, start, end, shown
-        self._began, self._latest = time.monotonic(), {}
+        self._began = time.monotonic()
+        self._latest: dict[str, float] = {}
         self._bar = None
         if shown and sys.stderr.isatty():
             self._bar = progress.Progress(

@@ -53,17 +53,11 @@ class Options:
         for name in ("eval_every", "eval_episodes", "log_every", "checkpoint_every"):
             if getattr(self, name) is not None or name in ("eval_episodes", "log_every"):
                 check_count(name, getattr(self, name))
-        for name, needed in (
-            ("eval_every", "eval_env"),
-            ("checkpoint_every", "run_dir"),
-            ("resume", "run_dir"),
-        ):
+        for name, needed in (("eval_every", "eval_env"), ("checkpoint_every", "run_dir"), ("resume", "run_dir")):
             if getattr(self, name) and getattr(self, needed) is None:
                 raise ValueError(f"{name} does nothing without {needed}. Pass {needed}= too.")
         if not isinstance(self.callbacks, Sequence) or not all(map(callable, self.callbacks)):
-            raise TypeError(
-                f"callbacks must be a list of functions f(agent, metrics), got {self.callbacks!r}."
-            )
+            raise TypeError(f"callbacks must be a list of functions f(agent, metrics), got {self.callbacks!r}.")
 
 
 class Means:
@@ -106,9 +100,7 @@ class Run:
         agent, options = self._agent, self._options
         with self._signals, contextlib.ExitStack() as cleanup:
             if options.run_dir is not None:
-                self._folder = cleanup.enter_context(
-                    contextlib.closing(Folder(options.run_dir, resume=options.resume))
-                )
+                self._folder = cleanup.enter_context(contextlib.closing(Folder(options.run_dir, resume=options.resume)))
                 if options.resume and self._folder.latest.exists():
                     self._load(agent._contents().restore(self._folder.latest))
                 if self._folder.best.exists():  # It may be newer than the latest checkpoint.
@@ -116,9 +108,7 @@ class Run:
                 self._folder.begin(agent._settings(), self.history)
             self.end = options.steps + (0 if options.resume else agent.steps)
             self._seen, self._saved, self._saved_at = agent.steps, agent.steps, time.monotonic()
-            self._progress = Progress(
-                type(agent).__name__, agent.steps, self.end, shown=options.progress is not False
-            )
+            self._progress = Progress(type(agent).__name__, agent.steps, self.end, shown=options.progress is not False)
             cleanup.callback(self._progress.close)
             try:
                 with contextlib.suppress(StopTraining):
@@ -174,9 +164,7 @@ class Run:
             callback(agent, dict(row))
 
     def _save(self) -> None:
-        if self._folder is not None and (
-            self._agent.steps != self._saved or not self._folder.latest.exists()
-        ):
+        if self._folder is not None and (self._agent.steps != self._saved or not self._folder.latest.exists()):
             run = {"history": self.history, "returns": list(self._returns), "means": self._means.reports()}
             self._agent._contents().save(self._folder.latest, memory=True, run=run)
             self._saved, self._saved_at = self._agent.steps, time.monotonic()
@@ -184,8 +172,7 @@ class Run:
     def _load(self, run: dict[str, Any] | None) -> None:
         if run is not None:
             self.history = [
-                {key: math.nan if math.isnan(value) else value for key, value in row.items()}
-                for row in run["history"]
+                {key: math.nan if math.isnan(value) else value for key, value in row.items()} for row in run["history"]
             ]
             self._returns.extend(run["returns"])
             self._means = Means(run["means"])

@@ -1,0 +1,82 @@
+"""One library's side of speed.py. It reads requests from standard input, and answers each with a line of JSON."""
+
+import importlib
+import json
+import os
+import resource
+import sys
+import time
+
+os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
+
+import gymnasium as gym
+from workloads import WORKLOADS
+
+WARMUP = 128
+
+
+def ours(rlphase, work):
+    single = work.make_env()
+    env = single if work.envs == 1 else gym.vector.SyncVectorEnv([work.make_env] * work.envs, autoreset_mode="SameStep")
+    arguments = {"torso": (lambda: rlphase.networks.MLP(work.layers)) if work.layers else None, "seed": 0}
+    settings = {"batch_size": work.batch_size, "train_every": work.train_every}
+    replay = {"updates_per_train": work.updates, "warmup_steps": WARMUP, "replay_capacity": work.capacity}
+    if work.algorithm == "ppo":
+        kind, config = rlphase.PPO, rlphase.PPOConfig(**settings, epochs=work.updates)
+    elif work.algorithm == "sac":
+        kind, config = rlphase.SAC, rlphase.SACConfig(**settings, **replay)
+    else:
+        name = "CategoricalDQN" if work.algorithm == "categorical" else "DQN"
+        plain = {"n_step": 1, "double": False, "epsilon": 0.05, "target_sync_every": 500}
+        kind = getattr(rlphase, name)
+        config = getattr(rlphase, f"{name}Config")(
+            **settings, **replay, **plain, prioritized=work.algorithm == "prioritized"
+        )
+        arguments["optimizer"] = rlphase.optimizers.Adam(1e-4, clip_norm=10.0)
+    agent = kind(single.observation_space, single.action_space, config=config, **arguments)
+    return lambda steps: agent.train(env, steps, progress=False)
+
+
+def theirs(library, work):
+    from stable_baselines3.common.vec_env import DummyVecEnv
+
+    if work.algorithm not in ("dqn", "ppo", "sac"):
+        return None
+    arguments = {"batch_size": work.batch_size, "seed": 0, "policy_kwargs": {"net_arch": list(work.layers)}}
+    if work.algorithm == "ppo":
+        arguments |= {"n_steps": work.train_every // work.envs, "n_epochs": work.updates}
+    else:
+        arguments |= {"train_freq": work.train_every // work.envs, "gradient_steps": work.updates}
+        arguments |= {"learning_starts": WARMUP, "buffer_size": work.capacity}
+    if work.algorithm == "dqn":
+        arguments |= {"exploration_initial_eps": 0.05, "exploration_final_eps": 0.05}
+    if not work.layers:
+        del arguments["policy_kwargs"]
+    env = DummyVecEnv([work.make_env] * work.envs)
+    model = getattr(library, work.algorithm.upper())("MlpPolicy" if work.layers else "CnnPolicy", env, **arguments)
+    return lambda steps: model.learn(steps, reset_num_timesteps=False)
+
+
+def serve(name):
+    for request in map(str.strip, sys.stdin):
+        began = time.perf_counter()
+        if request == "import":
+            library = importlib.import_module("stable_baselines3" if name.startswith("sb3") else name)
+            if name == "sb3-1-thread":
+                importlib.import_module("torch").set_num_threads(1)
+        elif request in WORKLOADS:
+            work = WORKLOADS[request]
+            train = (ours if name == "rlphase" else theirs)(library, work)
+            if train is not None:  # Far enough to have compiled everything.
+                train(-(-(WARMUP + 8) // work.train_every) * work.train_every + work.train_every)
+        else:
+            train(work.steps)
+        answer = {
+            "seconds": time.perf_counter() - began,
+            "megabytes": resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024,
+        }
+        print(json.dumps(answer if request == "import" or train else None), flush=True)
+
+
+if __name__ == "__main__":
+    serve(sys.argv[1])

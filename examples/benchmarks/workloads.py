@@ -1,0 +1,58 @@
+"""The work that speed.py times. DQN is plain: one step, no double Q, Adam, gradient norm 10, epsilon 0.05."""
+
+import dataclasses
+
+import gymnasium as gym
+import numpy as np
+
+
+@dataclasses.dataclass(frozen=True)
+class Workload:
+    algorithm: str
+    layers: tuple[int, ...]
+    """The widths of a ReLU network; empty for the convolutional one of Mnih et al."""
+    batch_size: int
+    train_every: int
+    updates: int
+    """For PPO, epochs."""
+    steps: int
+    """Timed in each round."""
+    envs: int = 1
+    capacity: int = 20_000
+
+    def make_env(self):
+        return gym.make("Pendulum-v1" if self.algorithm == "sac" else "CartPole-v1") if self.layers else Frames()
+
+
+class Frames(gym.Env):
+    """Atari-size observations, without the emulator's time, which is the same for all."""
+
+    observation_space, action_space = gym.spaces.Box(0, 255, (84, 84, 4), np.uint8), gym.spaces.Discrete(6)
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        self.frames = self.np_random.integers(256, size=(8, 84, 84, 4), dtype=np.uint8)
+        return self.frames[0], {}
+
+    def step(self, action):
+        return (
+            self.frames[self.np_random.integers(8)],
+            self.np_random.random(),
+            self.np_random.random() < 0.005,
+            False,
+            {},
+        )
+
+
+WORKLOADS = {
+    "step": Workload("dqn", (64, 64), 32, 1, 1, steps=400),
+    "classic": Workload("dqn", (120, 84), 128, 10, 1, steps=1500),
+    "burst": Workload("dqn", (256, 256), 64, 256, 128, steps=768),
+    "16-envs": Workload("dqn", (64, 64), 128, 16, 1, steps=3200, envs=16),
+    "frames": Workload("dqn", (), 32, 4, 1, steps=60, capacity=1000),
+    "ppo": Workload("ppo", (64, 64), 256, 1024, 4, steps=4096, envs=8),
+    "sac": Workload("sac", (256, 256), 256, 1, 1, steps=80),
+    "step-categorical": Workload("categorical", (64, 64), 32, 1, 1, steps=400),
+    "step-prioritized": Workload("prioritized", (64, 64), 32, 1, 1, steps=400),
+    "step-10x-replay": Workload("large", (64, 64), 32, 1, 1, steps=400, capacity=200_000),
+}

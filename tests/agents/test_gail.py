@@ -1,0 +1,113 @@
+import gymnasium as gym
+import numpy as np
+import pytest
+import tensorflow as tf
+from gymnasium import spaces
+
+import rlphase
+from rlphase import Demonstrations
+from rlphase.optimizers import Adam
+from tests.kit import AGENTS, TWO, Wander, agent_values, env_for, everything, identical, layers, small
+
+pytestmark = pytest.mark.filterwarnings("ignore:Dropout and noise in the actor")
+X = np.random.default_rng(0).normal(size=(5, 3)).astype(np.float32)
+
+
+def plain():
+    return layers.Dense(4)
+
+
+@pytest.mark.parametrize("name", [name for name in AGENTS if name != "GAIL"])
+def test_no_learner_learns_from_the_envs_reward(name):
+    results = []
+    for scale in (0.0, 100.0):
+        env = gym.wrappers.TransformReward(env_for(name), lambda reward, scale=scale: scale * (reward + 1))
+        agent = small("GAIL", env, torso=plain, learner=small(name, env, torso=plain))
+        history = agent.train(env, 16, progress=False)
+        assert (history[-1]["train/return"] != 0) == bool(scale) and agent.updates == 2
+        results.append(agent_values(agent))
+    assert identical(*results)
+
+
+def test_rewards_change_nothing_and_an_update_moves_statistics_and_vector():
+    agent = small("GAIL")
+    network = agent.networks["discriminator"]
+    before, state = everything(network), [weight.numpy() for weight in network.non_trainable_weights]
+    assert np.array_equal(agent.reward(X, [0, 1, 0, 1, 1]), agent.reward(X, [0, 1, 0, 1, 1]))
+    assert identical(everything(network), before)
+    agent.train(Wander(), 16, progress=False)
+    assert len(state) == 3 and not any(map(np.array_equal, state, [w.numpy() for w in network.non_trainable_weights]))
+
+
+@pytest.mark.parametrize("only", [False, True])
+def test_one_transition_has_the_same_features_everywhere(only):
+    rows = []
+
+    class Watcher(layers.Layer):
+        def call(self, inputs):
+            rows.extend(map(tuple, inputs.numpy()))
+            return inputs
+
+    env, action = env_for("SAC"), np.float32([0.25])
+    shown = Demonstrations.from_arrays([X[:2].astype(np.float64)], [action], terminated=[False])
+    agent = small(
+        "GAIL",
+        env,
+        learner=small("PPO", env, torso=plain),
+        shown=shown,
+        torso=Watcher,
+        settings={"observations_only": only},
+    )
+    rows.clear()
+    for _ in range(16):
+        agent.observe(X[0], action, 0.0, X[1], terminated=False)
+    agent.reward(X[:1], action[None], next_observations=X[1:2])
+    agent.update()
+    assert len(rows) == 1 + 8 + 16 and set(rows) == {(*X[0], *(X[1] if only else [0.5]))}
+
+
+@pytest.mark.parametrize("form", [tf.identity, tf.nn.softplus, tf.math.log_sigmoid])
+@pytest.mark.parametrize("logit", [-1000.0, 1000.0])
+def test_extreme_logits_stay_finite(form, logit):
+    agent = small("GAIL", torso=lambda: [], settings={"reward_form": form})
+    agent.networks["discriminator"].set_weights([np.zeros((5, 1)), np.array([logit])])
+    assert agent.reward(X[:1], [0]) == float(form(logit))
+    assert np.isfinite(list(agent.train(Wander(), 16, progress=False)[-1].values())).all()
+
+
+def test_the_gradient_penalty_adds_the_squared_distance_of_the_slope_from_one():
+    def loss(penalty):
+        agent = small("GAIL", torso=lambda: [], settings={"gradient_penalty": penalty})
+        agent.networks["discriminator"].set_weights([np.array([[3.0], [4], [0], [0], [0]]), np.zeros(1)])
+        return agent.train(Wander(), 16, progress=False)[-1]["discriminator_loss"]
+
+    assert loss(0.5) - loss(0.0) == pytest.approx(0.5 * (5 - 1) ** 2)
+
+
+class StayOrLeave(gym.Env):
+    observation_space, action_space = spaces.Discrete(1), TWO
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        return 0, {}
+
+    def step(self, action):
+        return 0, 0.0, bool(action), False, {}
+
+
+@pytest.mark.parametrize("form", [tf.identity, tf.nn.softplus])
+@pytest.mark.parametrize(("action", "length"), [(0, 20), (1, 1)])
+def test_an_expert_who_leaves_and_one_who_stays_are_both_imitated(action, length, form):
+    env = gym.wrappers.TimeLimit(StayOrLeave(), 20)
+    learner = small(
+        "PPO",
+        env,
+        mode="graph",
+        torso=lambda: [],
+        actor_optimizer=Adam(0.05),
+        settings={"train_every": 128, "batch_size": 64},
+    )
+    config = rlphase.GAILConfig(compile="graph", reward_form=form)
+    agent = rlphase.GAIL(learner, Demonstrations.record(lambda _: action, env, 4), config=config)
+    agent.train(env, 1024, progress=False)
+    assert rlphase.evaluate(agent, env, 2).lengths.tolist() == [length, length]

@@ -1,0 +1,66 @@
+import sys
+import types
+
+import keras
+import numpy as np
+import pytest
+
+import rlphase
+from rlphase.distributed._driver import _Team, _Turn
+from rlphase.distributed._exchange import Contribution, Weights
+from tests.kit import Wander, identical, layers, small, spectral
+
+
+def agent_with_state():
+    return small(
+        "DQN",
+        torso=lambda: [
+            layers.BatchNormalization(),
+            spectral(layers.Dense(3, kernel_initializer=keras.initializers.Identity(5.0))),
+        ],
+    )
+
+
+def contribution(agent, start, changes):
+    weights = agent.networks["online"].weights
+    values = [
+        next((np.float32(new) for variable, new in changes if variable is weight), old)
+        for weight, old in zip(weights, start.weights)
+    ]
+    return Contribution(values, [], 10, 2, [], [], False)
+
+
+def test_steps_add_and_writes_blend():
+    agent = agent_with_state()
+    norm, wrapper = (part.layer for part in agent.networks["online"].parts[0].parts)
+    weights = Weights(agent)
+    start, stepped = weights.share(), np.eye(3) + np.eye(3, k=1) / 8
+    for variance in (0.2, 0.4):
+        changes = [(norm.beta, [1] * 3), (norm.moving_variance, [variance] * 3), (wrapper.layer.kernel, stepped)]
+        weights.take_in(start, contribution(agent, start, changes))
+    assert norm.beta.numpy().tolist() == [2] * 3 and norm.moving_variance.numpy() == pytest.approx([0.3] * 3)
+    np.testing.assert_allclose(wrapper.layer.kernel.numpy(), np.eye(3) + np.eye(3, k=1) / 4, atol=0.01)
+    assert (agent.steps, agent.updates) == (20, 4)
+    assert identical(*(network.get_weights() for network in agent.networks.values()))
+
+
+def test_a_non_finite_contribution_is_rejected():
+    agent, replaced = agent_with_state(), []
+    team = _Team.__new__(_Team)
+    team._ray = types.SimpleNamespace(get=lambda future: future, exceptions=None)
+    team._weights, team._rejected, team._replace = (Weights(agent), 0, lambda *arguments: replaced.append(arguments[0]))
+    start = team._weights.share()
+    spoilt = contribution(agent, start, [(agent.networks["online"].weights[0], [np.nan] * 3)])
+    with pytest.warns(UserWarning, match="rejected"):
+        team._finish(spoilt, _Turn("worker", start, 0), None)
+    assert identical(team._weights.read(), start.weights) and agent.steps == 0 and replaced == ["worker"]
+
+
+def test_refusals(monkeypatch):
+    monkeypatch.setitem(sys.modules, "ray", None)
+    with pytest.raises(TypeError, match="DQN, CategoricalDQN or PPO"):
+        rlphase.distributed.train(lambda seed: small("SAC", seed=seed), Wander, 2, 10)
+    with pytest.raises(ValueError, match="pass the seed"):
+        rlphase.distributed.train(lambda seed: small("DQN", seed=7), Wander, 2, 10)
+    with pytest.raises(ImportError, match=r'pip install ".\[ray\]"'):
+        rlphase.distributed.train(lambda seed: small("DQN", seed=seed), Wander, 2, 10)

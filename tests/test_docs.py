@@ -1,0 +1,62 @@
+"""The code in the docs and the examples runs, with training cut short."""
+
+import dataclasses
+import re
+import runpy
+import sys
+
+import pytest
+
+import rlphase
+from rlphase.agents._agent import Agent
+from tests.kit import ROOT
+
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+TEXT = {page: page.read_text(encoding="utf-8") for page in PAGES}
+EXAMPLES = [[path.stem] for path in sorted((ROOT / "examples").glob("*.py")) if path.stem not in ("common", "distributed_dqn")]
+EXAMPLES += [["sac", "--variant", name] for name in ("crossq", "td3")]
+
+
+@pytest.fixture(autouse=True)
+def brief(monkeypatch, tmp_path):
+    """Agents run eagerly, train for 24 steps with a few small updates, and play short evaluations."""
+    train, start, evaluate = Agent.train, Agent.__init__, rlphase.evaluate
+    small = {"compile": "eager", "warmup_steps": 8, "batch_size": 16, "train_every": 16, "updates_per_train": 1, "epochs": 1}
+
+    def start_small(self, config, seed):
+        start(self, dataclasses.replace(config, **{name: value for name, value in small.items() if hasattr(config, name)}), seed)
+
+    monkeypatch.setattr(Agent, "__init__", start_small)
+    monkeypatch.setattr(Agent, "train", lambda self, env, steps, **options: train(self, env, 24, **options | {"eval_episodes": 1}))
+    monkeypatch.setattr(rlphase, "evaluate", lambda agent, env, **options: evaluate(agent, env, 1, max_episode_steps=5))
+    monkeypatch.chdir(tmp_path)
+
+
+@pytest.mark.parametrize("page", [page for page in PAGES if "```python" in TEXT[page]], ids=lambda page: page.name)
+def test_the_code_of_a_page_runs(page):
+    if "plot_" in TEXT[page]:
+        pytest.importorskip("matplotlib")
+    exec("\n".join(re.findall(r"```python\n(.*?)```", TEXT[page], re.DOTALL)), {"__name__": "page"})
+
+
+@pytest.mark.parametrize("command", EXAMPLES, ids=" ".join)
+def test_an_example_runs(command, monkeypatch, capsys):
+    if command[0] == "rainbow":
+        pytest.importorskip("minatar")
+    monkeypatch.syspath_prepend(ROOT / "examples")
+    monkeypatch.setattr(sys, "argv", [*command, "--run-dir", "run"])
+    runpy.run_path(str(ROOT / "examples" / f"{command[0]}.py"), run_name="__main__")
+    assert re.search(r"mean return -?\d+\.\d$", capsys.readouterr().out)
+
+
+def test_links_lead_somewhere():
+    links = [(page, link) for page in PAGES for link in re.findall(r"\]\(([^)#]+)", TEXT[page])]
+    assert [link for page, link in links if not (page.parent / link).exists()] == []
+
+
+def test_every_public_name_and_setting_is_documented():
+    modules = (rlphase, rlphase.networks, rlphase.optimizers, rlphase.objectives, rlphase.schedules, rlphase.distributed)
+    assert [name for module in modules for name in module.__all__ if f"`{name}`" not in TEXT[ROOT / "docs/reference.md"]] == []
+    configs = [getattr(rlphase, name) for name in rlphase.__all__ if name.endswith("Config")]
+    settings = {field.name for config in configs for field in dataclasses.fields(config)}
+    assert [name for name in settings if f"`{name}`" not in "".join(TEXT.values())] == []
