@@ -89,11 +89,14 @@ def seeded(seed: int) -> Iterator[None]:
             keras_2_source.generator = generator
 
 
-def portable_call(layer: Any) -> Callable[..., Any]:
-    """A layer's `call`. For Keras 3's Dropout, one that names its random algorithm.
+def portable_uniform(shape: Any, seed: tf.Tensor) -> tf.Tensor:
+    """Eager mode's `stateless_uniform`, in every mode. XLA draws the same bits, but makes other floats of them."""
+    bits = tf.random.stateless_uniform(shape, seed, None, None, tf.uint32, alg="philox")
+    return tf.cast(bits & (2**23 - 1), tf.float32) / 2**23
 
-    Left to choose, XLA takes another than eager and graph mode: the masks differ, and cost six times more.
-    """
+
+def portable_call(layer: Any) -> Callable[..., Any]:
+    """A layer's `call`. For Keras 3's Dropout, one that gives under XLA the masks that Keras gives eagerly."""
     if not KERAS_3 or type(layer).call is not keras.layers.Dropout.call or not 0 < layer.rate < 1:
         return layer.call
 
@@ -102,7 +105,9 @@ def portable_call(layer: Any) -> Callable[..., Any]:
             return inputs
         seed = tf.cast(layer.seed_generator.next() % (tf.int32.max - 1), tf.int32)
         shape = layer.noise_shape and [tf.shape(inputs)[i] if n is None else n for i, n in enumerate(layer.noise_shape)]
-        return tf.nn.experimental.stateless_dropout(inputs, layer.rate, seed, "philox", shape)
+        return tf.nn.experimental.general_dropout(
+            inputs, layer.rate, lambda shape, dtype: tf.cast(portable_uniform(shape, seed), dtype), shape
+        )
 
     return call
 

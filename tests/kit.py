@@ -159,7 +159,7 @@ def recurrent():
 
 OFF_POLICY = {"batch_size": 8, "warmup_steps": 8, "train_every": 4, "updates_per_train": 1, "replay_capacity": 200}
 ON_POLICY = {"train_every": 16, "batch_size": 8, "epochs": 1}
-AGENTS = [name for name in rlphase.__all__ if hasattr(getattr(rlphase, name), "train")]
+AGENTS = [name for name in rlphase.__all__ if hasattr(getattr(rlphase, name), "observe")]
 
 
 def env_for(name):

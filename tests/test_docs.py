@@ -13,7 +13,9 @@ from tests.kit import ROOT
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 TEXT = {page: page.read_text(encoding="utf-8") for page in PAGES}
-EXAMPLES = [[path.stem] for path in sorted((ROOT / "examples").glob("*.py")) if path.stem not in ("common", "distributed_dqn")]
+EXAMPLES = [
+    [path.stem] for path in sorted((ROOT / "examples").glob("*.py")) if path.stem not in ("common", "distributed_dqn")
+]
 EXAMPLES += [["sac", "--variant", name] for name in ("crossq", "td3")]
 
 
@@ -21,13 +23,26 @@ EXAMPLES += [["sac", "--variant", name] for name in ("crossq", "td3")]
 def brief(monkeypatch, tmp_path):
     """Agents run eagerly, train for 24 steps with a few small updates, and play short evaluations."""
     train, start, evaluate = Agent.train, Agent.__init__, rlphase.evaluate
-    small = {"compile": "eager", "warmup_steps": 8, "batch_size": 16, "train_every": 16, "updates_per_train": 1, "epochs": 1}
+    small = {
+        "compile": "eager",
+        "warmup_steps": 8,
+        "batch_size": 16,
+        "train_every": 16,
+        "updates_per_train": 1,
+        "epochs": 1,
+    }
 
     def start_small(self, config, seed):
-        start(self, dataclasses.replace(config, **{name: value for name, value in small.items() if hasattr(config, name)}), seed)
+        start(
+            self,
+            dataclasses.replace(config, **{name: value for name, value in small.items() if hasattr(config, name)}),
+            seed,
+        )
 
     monkeypatch.setattr(Agent, "__init__", start_small)
-    monkeypatch.setattr(Agent, "train", lambda self, env, steps, **options: train(self, env, 24, **options | {"eval_episodes": 1}))
+    monkeypatch.setattr(
+        Agent, "train", lambda self, env, steps, **options: train(self, env, 24, **options | {"eval_episodes": 1})
+    )
     monkeypatch.setattr(rlphase, "evaluate", lambda agent, env, **options: evaluate(agent, env, 1, max_episode_steps=5))
     monkeypatch.chdir(tmp_path)
 
@@ -55,8 +70,17 @@ def test_links_lead_somewhere():
 
 
 def test_every_public_name_and_setting_is_documented():
-    modules = (rlphase, rlphase.networks, rlphase.optimizers, rlphase.objectives, rlphase.schedules, rlphase.distributed)
-    assert [name for module in modules for name in module.__all__ if f"`{name}`" not in TEXT[ROOT / "docs/reference.md"]] == []
+    modules = (
+        rlphase,
+        rlphase.networks,
+        rlphase.optimizers,
+        rlphase.objectives,
+        rlphase.schedules,
+        rlphase.distributed,
+    )
+    assert [
+        name for module in modules for name in module.__all__ if f"`{name}`" not in TEXT[ROOT / "docs/reference.md"]
+    ] == []
     configs = [getattr(rlphase, name) for name in rlphase.__all__ if name.endswith("Config")]
     settings = {field.name for config in configs for field in dataclasses.fields(config)}
     assert [name for name in settings if f"`{name}`" not in "".join(TEXT.values())] == []

@@ -27,7 +27,7 @@ def ours(rlphase, work):
         kind, config = rlphase.SAC, rlphase.SACConfig(**settings, **replay)
     else:
         name = "CategoricalDQN" if work.algorithm == "categorical" else "DQN"
-        plain = {"n_step": 1, "double": False, "epsilon": 0.05, "target_sync_every": 500}
+        plain = {"n_step": 1, "double": False, "dueling": False, "epsilon": 0.05, "target_sync_every": 500}
         kind = getattr(rlphase, name)
         config = getattr(rlphase, f"{name}Config")(
             **settings, **replay, **plain, prioritized=work.algorithm == "prioritized"

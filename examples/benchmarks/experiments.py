@@ -100,9 +100,9 @@ hidden = {"make_env": recurrent_dqn.make_env, "envs": 8}
 
 EXPERIMENTS = {
     "dqn/CartPole": Experiment(dqn.make_agent, CARTPOLE, 50_000, seeds=10, published="500"),
-    "dqn/Acrobot": Experiment(dqn.make_agent, ACROBOT, 100_000, envs=8, published="-74"),
-    "categorical/CartPole": Experiment(categorical_dqn.make_agent, CARTPOLE, 50_000, seeds=10, published="481"),
-    "categorical/Acrobot": Experiment(categorical_dqn.make_agent, ACROBOT, 100_000, envs=8, published="-88"),
+    "dqn/Acrobot": Experiment(dqn.make_agent, ACROBOT, 100_000, envs=16, published="-74"),
+    "categorical/CartPole": Experiment(categorical_dqn.make_agent, CARTPOLE, 50_000, envs=8, seeds=10, published="481"),
+    "categorical/Acrobot": Experiment(categorical_dqn.make_agent, ACROBOT, 100_000, envs=16, published="-88"),
     "memory/recurrent": Experiment(recurrent_dqn.make_agent, CARTPOLE, 50_000, **hidden),
     "memory/none": Experiment(functools.partial(recurrent_dqn.make_agent, memory=False), CARTPOLE, 50_000, **hidden),
     "batchnorm/phases": Experiment(functional_model.make_agent, CARTPOLE, 50_000, envs=8),

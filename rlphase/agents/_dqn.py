@@ -7,7 +7,7 @@ import numpy as np
 import tensorflow as tf
 from gymnasium import spaces
 
-from rlphase._checks import check_number
+from rlphase._checks import check_number, check_type
 from rlphase._compiled import Metrics
 from rlphase.agents._config import config_or_default
 from rlphase.agents._off_policy import Clock, OffPolicyAgent, OffPolicyConfig
@@ -16,6 +16,7 @@ from rlphase.agents._q_learning import Examples, QLearning, RecurrentQLearning, 
 from rlphase.experience._replay import Replay
 from rlphase.experience._transitions import Batch, Relabel
 from rlphase.networks import MLP
+from rlphase.networks._audit import is_noisy
 from rlphase.networks._factories import Factory, check_outputs, choose_factory, default_torso
 from rlphase.networks._heads import ActionValueHead
 from rlphase.networks._network import has_state
@@ -25,8 +26,8 @@ from rlphase.optimizers import Adam
 from rlphase.phase import EVAL, EXPLORE, TRAIN, PhaseContext, resolve_phases
 from rlphase.schedules import Linear, Rate, check_rate, value_at
 
-_EPSILON = Linear(1.0, 0.05, 10_000)
-_LEARNING_RATE = Linear(2e-3, 1e-4, 50_000)
+_EPSILON = Linear(1.0, 0.05, 5000)
+_LEARNING_RATE = Linear(3e-3, 1e-4, 50_000)
 """Fast at first. Later, large steps would keep flipping the choice between actions of nearly equal value."""
 
 
@@ -38,15 +39,15 @@ class DQNConfig(OffPolicyConfig):
     replay_capacity: int = 100_000
     train_every: int = 16
     updates_per_train: int = 4
-    target_sync_every: int = 25
+    target_sync_every: int = 10
     target_tau: Rate = 1.0
     n_step: int = 8
     epsilon: Rate | None = None
-    """The share of random actions. None is 1 falling to 0.05 over 10,000 steps, or 0 if `noisy`."""
+    """The share of random actions. None is 1 falling to 0.05 over 5,000 steps, or 0 if `noisy`."""
     double: bool = True
     """Choose the next action with the online network (van Hasselt et al., 2016)."""
-    dueling: bool = False
-    """Split the head into a value and advantages."""
+    dueling: bool | None = None
+    """Split the agent's head into a value and advantages. None is True, unless `network=` brings its own head."""
     noisy: bool = False
     """Make the head a NoisyDense, and act and bootstrap in EXPLORE."""
     prioritized: bool = False
@@ -66,6 +67,8 @@ class DQNConfig(OffPolicyConfig):
         super().__post_init__()
         if self.epsilon is not None:
             check_rate("epsilon", self.epsilon, 0.0, 1.0)
+        if self.dueling is not None:
+            check_type("dueling", self.dueling, bool)
         check_number("priority_alpha", self.priority_alpha, 0.0, 1.0)
         check_rate("priority_beta", self.priority_beta, 0.0, 1.0)
         self._check_counts("frame_stack", "sequence_length")
@@ -134,9 +137,7 @@ class DQN(OffPolicyAgent):
             window=settings.burn_in + settings.sequence_length + settings.n_step if self._recurrent else 2,
             alpha=settings.priority_alpha if settings.prioritized else None,
         )
-        self._optimizer = self._serve(
-            "optimizer", optimizer or Adam(_LEARNING_RATE, clip_norm=10.0), self._online.weights
-        )
+        self._optimizer = self._serve("optimizer", optimizer or Adam(_LEARNING_RATE), self._online.weights)
         self._synchronization = self._follow([self._online], [target])
 
     def _build_networks(self, torso: Factory | None, network: Factory | None) -> tuple[Any, Any]:
@@ -148,11 +149,17 @@ class DQN(OffPolicyAgent):
             raise ValueError("dueling=True shapes the agent's own head, but network= has its head. Pass torso=.")
 
         def head() -> ActionValueHead:
-            return ActionValueHead(shape[0], shape[1:], dueling=self.config.dueling, noisy=self.config.noisy)
+            return ActionValueHead(
+                shape[0], shape[1:], dueling=self.config.dueling is not False, noisy=self.config.noisy
+            )
 
         online = self._builder.build("online", factory, example, None if network else head)
         if network is not None:
             check_outputs(online, example, [shape], logits=self._gives_logits)
+        if self.config.noisy and not is_noisy(online, example):
+            raise ValueError(
+                "noisy=True explores by the network's noise, but network= has none. Put a NoisyDense in it."
+            )
         return online, self._builder.build_target("target", online, factory, example, None if network else head)
 
     def head_shape(self) -> tuple[int, ...]:

@@ -18,13 +18,14 @@ from rlphase.experience._rollout import Rollout
 from rlphase.experience._stepper import Stepper
 from rlphase.experience._transitions import Relabel, Transition
 from rlphase.networks import MLP, Network
+from rlphase.networks._audit import is_noisy
 from rlphase.networks._factories import Factory, choose_factory, default_torso
 from rlphase.networks._heads import LinearHead
 from rlphase.networks._network import has_state, penalties, unroll_from
 from rlphase.objectives import Entropy, Objective, PolicyGradient, Value
 from rlphase.objectives._objective import fixed_reference
 from rlphase.optimizers import Adam, Optimizer
-from rlphase.phase import EVAL, EXPLORE, TRAIN, PhaseContext, resolve_phases
+from rlphase.phase import EVAL, TRAIN, PhaseContext, resolve_phases
 from rlphase.runs._run import Report
 from rlphase.schedules import Rate, check_rate, value_at
 
@@ -125,7 +126,7 @@ class OnPolicyAgent(Agent):
         )
         self._recurrent = has_state(self._actor) or has_state(self._critic)
         self._length = self._sequence_length() if self._recurrent else 1
-        if not np.array_equal(*(self._actor(example, phase=phase)[0] for phase in (EVAL, EXPLORE.probe()))):
+        if is_noisy(self._actor, example):
             warnings.warn(
                 f"Dropout and noise in the actor are inactive: {name} computes the actor's loss in the phase "
                 "that it acted in. To silence this, give them to the critic alone, with critic_torso=.",

@@ -66,6 +66,10 @@ def check_factory(name: str, factory: Any) -> None:
         )
 
 
+def is_noisy(network: Network, inputs: Any) -> bool:
+    return not np.array_equal(network(inputs, phase=EVAL)[0], network(inputs, phase=EXPLORE.probe())[0])
+
+
 def inspect_network(network: Network, inputs: Any) -> tuple[list[str], list[str]]:
     """Builds a network and returns its faults, and its doubts: what is suspect, but trains correctly."""
     network(inputs, phase=EVAL)

@@ -148,9 +148,12 @@ def _to_undo(network: Any, phase: PhaseContext) -> list[tf.Variable]:
     seeds = []
     if not phase.fresh_noise and (phase.stochastic or phase.training):
         seeds = _stack.seeds(network)
-    elif not phase.stochastic:  # Keras' RNN layers draw dropout masks even when they will not use them.
-        cells = [layer.cell for layer in _stack.sublayers(network) if isinstance(layer, keras.layers.RNN)]
-        seeds = [seed for cell in cells for seed in _stack.seeds(cell)]
+    elif not phase.stochastic:  # Keras' RNN and augmentation layers draw noise even when they will not use it.
+        leaves = [
+            layer for layer in _stack.sublayers(network) if _is_stock(type(layer)) and not _stack.sublayers(layer)
+        ]
+        drawing = [layer for layer in leaves if not isinstance(layer, keras.layers.Dropout)]
+        seeds = [seed for layer in drawing for seed in _stack.seeds(layer)]
     return [*map(_stack.raw, weights), *seeds]
 
 

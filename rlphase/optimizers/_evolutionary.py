@@ -32,8 +32,7 @@ class Evolutionary(Random):
         samples, start = problem._task.count(self._samples), problem.trial_loss()
 
         def add_sample(index: tf.Tensor, total: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
-            noise = tf.random.stateless_normal([size], self._draws.next(), alg="philox")
-            perturbation = problem.rate(self._learning_rate) * noise
+            perturbation = problem.rate(self._learning_rate) * self._draws.normal(size)
             loss = problem.trial_loss(from_vector(perturbation, problem.variables))
             sign = tf.where(loss < start, 1.0, tf.where(loss == start, 0.0, -1.0))
             return index + 1, total + sign * perturbation

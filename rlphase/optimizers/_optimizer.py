@@ -232,13 +232,16 @@ def _counted(counters: tf.Tensor, sizes: tf.Tensor, finite: Any, meant: Any) -> 
 
 
 class Draws:
-    """A stream of seeds for stateless random ops, which give the same numbers in every compile mode."""
+    """A stream of random numbers that is the same in every compile mode."""
 
     def __init__(self, seed: int) -> None:
         self.state = tf.Variable([seed, 0], dtype=tf.int64, trainable=False)
 
-    def next(self) -> tf.Tensor:
-        return self.state.assign_add(tf.constant([0, 1], tf.int64))
+    def uniform(self, size: int) -> tf.Tensor:
+        return _stack.portable_uniform([size], self.state.assign_add(tf.constant([0, 1], tf.int64)))
+
+    def normal(self, size: int) -> tf.Tensor:
+        return tf.math.ndtri(self.uniform(size) + 2**-24)
 
 
 class Random(Optimizer):

@@ -153,7 +153,7 @@ class Subsample(Wrapper, Random):
                 f"shapes {[tuple(leaf.shape) for leaf in leaves]}. Pass the examples as `batch`."
             )
         rows = lengths.pop()
-        keys = tf.random.stateless_uniform([rows], self._draws.next(), alg="philox")
+        keys = self._draws.uniform(rows)
         chosen = tf.math.top_k(keys, max(1, math.floor(rows * self._fraction + 0.5))).indices
         batch, reference = map_tensors(
             lambda leaf: tf.gather(leaf, chosen) if leaf.shape.rank else leaf, (task.batch, task.reference)

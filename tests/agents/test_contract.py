@@ -235,6 +235,7 @@ def test_bad_input_is_named_and_leaves_the_agent_usable(name):
             "no `critic_in_actor_loss` pass",
         ),
         (lambda: rlphase.DQN(VECTOR, TWO, config=rlphase.PPOConfig()), "DQNConfig"),
+        (lambda: small("DQN", torso=None, network=lambda: layers.Dense(2), settings={"noisy": True}), "NoisyDense"),
         (lambda: rlphase.DQNConfig(discount=1.5), "discount.*at most 1"),
         (lambda: rlphase.DQNConfig(batch_size=0), "batch_size.*at least 1"),
         (lambda: rlphase.DQNConfig(double="no"), "double must be a bool"),

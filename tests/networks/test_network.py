@@ -6,7 +6,18 @@ import tensorflow as tf
 import rlphase
 from rlphase import EVAL, EXPLORE, TRAIN, as_network
 from rlphase.networks import MLP, NatureCNN, NestMap, NoisyDense
-from tests.kit import Recorder, StepCounter, compiled, everything, identical, layers, recorded, spectral, tricky
+from tests.kit import (
+    Recorder,
+    StepCounter,
+    compiled,
+    everything,
+    identical,
+    keras_3_only,
+    layers,
+    recorded,
+    spectral,
+    tricky,
+)
 
 X = np.random.default_rng(0).normal(size=(16, 3)).astype(np.float32)
 SEQUENCES = np.random.default_rng(1).normal(size=(4, 5, 3)).astype(np.float32)
@@ -37,6 +48,14 @@ def test_only_train_leaves_a_trace_and_a_probe_previews_it(mode):
     np.testing.assert_allclose(run[TRAIN](), preview, atol=1e-5)
     assert not identical(everything(network), before)
     assert not np.allclose(run[TRAIN](), preview)
+
+
+@keras_3_only
+def test_dropout_draws_keras_own_masks_in_every_mode(mode):
+    network, plain = built(layers.SpatialDropout1D(0.3, seed=5), SEQUENCES), layers.SpatialDropout1D(0.3, seed=5)
+    run = compiled(lambda: network(SEQUENCES, phase=TRAIN)[0], mode)
+    for _ in range(2):
+        np.testing.assert_allclose(run(), plain(SEQUENCES, training=True), rtol=1e-6)
 
 
 def test_explore_has_noise_but_moving_statistics():

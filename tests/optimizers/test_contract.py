@@ -82,7 +82,7 @@ CASES = {
     **{name: lambda wrap=wrap: wrap(sgd(), 1) for name, wrap in WRAPPERS.items()},
     "Global": lambda: (o.Global(sgd(), network().weights), 1),
     "Synchronization": lambda: (o.Plus(o.Synchronization(network(1).weights, tau=0.1), sgd()), 1),
-    **{f"nesting {seed}": lambda seed=seed: nesting(seed) for seed in (0, 1, 5)},
+    **{f"nesting {seed}": lambda seed=seed: nesting(seed) for seed in (2, 4, 7)},
 }
 every_case = pytest.mark.parametrize("case", CASES)
 
@@ -125,7 +125,8 @@ def test_a_non_finite_loss_changes_nothing(case):
     assert optimizer.skipped == 1
 
 
-@every_case
+# Compiling is slow, so the wrappers come in nestings, which between them hold each one.
+@pytest.mark.parametrize("case", [*BASES, "Global", "Synchronization", "nesting 2", "nesting 7"])
 def test_eager_graph_and_xla_agree(case):
     results = []
     for mode in ("eager", "graph", "xla"):
