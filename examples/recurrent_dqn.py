@@ -24,4 +24,4 @@ def make_agent(env, seed, memory=True):
 
 
 if __name__ == "__main__":
-    common.run(common.parser(__doc__, env="CartPole-v1", steps=60_000).parse_args(), make_agent, make_env)
+    common.run(common.parser(__doc__, env="CartPole-v1", steps=40_000, envs=8).parse_args(), make_agent, make_env)

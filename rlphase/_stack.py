@@ -36,8 +36,8 @@ def variable_name(variable: Any) -> str:
     return str(getattr(variable, "path", variable.name))
 
 
-def sublayers(layer: Any, *, recursive: bool = True) -> list[Any]:
-    return list(layer._flatten_layers(include_self=False, recursive=recursive))
+def sublayers(layer: Any) -> list[Any]:
+    return list(layer._flatten_layers(include_self=False))
 
 
 def layer_kinds(layer: Any) -> list[str]:
@@ -49,6 +49,14 @@ def layer_kinds(layer: Any) -> list[str]:
 def own_state(layer: Any) -> list[Any]:
     """The non-trainable weights of a layer, less those of its sublayers."""
     return list(layer._non_trainable_variables if KERAS_3 else layer._non_trainable_weights)
+
+
+def raw_attributes(layer: Any) -> list[tf.Variable]:
+    """The plain TensorFlow variables that a layer holds, less the counters of a Keras 2 model's `fit`."""
+    counters = ("_train_counter", "_test_counter", "_predict_counter", "_steps_per_execution")
+    values = [value for name, value in vars(layer).items() if name not in counters]
+    entries = [entry for value in values for entry in (value if isinstance(value, list | tuple) else [value])]
+    return [entry for entry in entries if isinstance(entry, tf.Variable)]
 
 
 def seeds(layer: Any) -> list[tf.Variable]:
@@ -110,6 +118,17 @@ def portable_call(layer: Any) -> Callable[..., Any]:
         )
 
     return call
+
+
+def with_optional_phase(layer: Any) -> dict[str, Any]:
+    """Attributes that let a layer be called without its `phase`, which Keras 3 would insist on."""
+    if not KERAS_3:
+        return {}
+    signature = layer._call_signature
+    parameters = [
+        each.replace(default=None) if each.name == "phase" else each for each in signature.parameters.values()
+    ]
+    return {"_call_signature": type(signature)(parameters, __validate_parameters__=False)}
 
 
 def regularizer_losses(layer: Any) -> list[tf.Tensor]:

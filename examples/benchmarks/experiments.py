@@ -16,10 +16,9 @@ import ppo
 import rainbow
 import recurrent_dqn
 import sac
-import tensorflow as tf
 
 import rlphase
-from rlphase import EVAL, TRAIN, Phases
+from rlphase import TRAIN, Phases
 
 CARTPOLE, ACROBOT, PENDULUM = "CartPole-v1", "Acrobot-v1", "Pendulum-v1"
 
@@ -58,6 +57,13 @@ class Imitation(Experiment):
         }
 
 
+class Control(Imitation):
+    """The learner alone, on a reward of 1 at every step: what could be had without looking at the expert."""
+
+    def make_training_env(self):
+        return gym.wrappers.TransformReward(self.make_env(self.env), lambda _: 1.0)
+
+
 def demonstrations(env_id, seed):
     if env_id == ACROBOT:
         return gail.record(env_id, seed)
@@ -77,12 +83,6 @@ def imitating(make_learner, **settings):
     return make_agent
 
 
-def in_one_mode(phase):
-    return functools.partial(
-        functional_model.make_agent, phases=Phases(act=phase, next_action=phase, target=phase, loss=phase)
-    )
-
-
 def small_sac(env, seed):
     torso = functools.partial(rlphase.networks.MLP, (64, 64))
     config = rlphase.SACConfig(batch_size=128, train_every=8, updates_per_train=4, temperature=0.1)
@@ -94,8 +94,9 @@ def cheetah_sac(env, seed):
     return rlphase.SAC(env.observation_space, env.action_space, config=config, seed=seed)
 
 
+in_train = Phases(act=TRAIN, next_action=TRAIN, target=TRAIN, loss=TRAIN)
+always_training = functools.partial(functional_model.make_agent, phases=in_train)
 gail_ppo = imitating(default(rlphase.PPO))
-constant_reward = imitating(default(rlphase.PPO), reward_form=tf.ones_like, absorbing_states=False, updates_per_train=1)
 hidden = {"make_env": recurrent_dqn.make_env, "envs": 8}
 
 EXPERIMENTS = {
@@ -103,23 +104,22 @@ EXPERIMENTS = {
     "dqn/Acrobot": Experiment(dqn.make_agent, ACROBOT, 100_000, envs=16, published="-74"),
     "categorical/CartPole": Experiment(categorical_dqn.make_agent, CARTPOLE, 50_000, envs=8, seeds=10, published="481"),
     "categorical/Acrobot": Experiment(categorical_dqn.make_agent, ACROBOT, 100_000, envs=16, published="-88"),
-    "memory/recurrent": Experiment(recurrent_dqn.make_agent, CARTPOLE, 50_000, **hidden),
-    "memory/none": Experiment(functools.partial(recurrent_dqn.make_agent, memory=False), CARTPOLE, 50_000, **hidden),
+    "memory/recurrent": Experiment(recurrent_dqn.make_agent, CARTPOLE, 40_000, **hidden),
+    "memory/none": Experiment(functools.partial(recurrent_dqn.make_agent, memory=False), CARTPOLE, 40_000, **hidden),
     "batchnorm/phases": Experiment(functional_model.make_agent, CARTPOLE, 50_000, envs=8),
-    "batchnorm/always-train": Experiment(in_one_mode(TRAIN), CARTPOLE, 50_000, envs=8),
-    "batchnorm/always-eval": Experiment(in_one_mode(EVAL), CARTPOLE, 50_000, envs=8),
+    "batchnorm/always-train": Experiment(always_training, CARTPOLE, 50_000, envs=8),
     "rainbow/Breakout": Experiment(
         rainbow.make_agent, "MinAtar/Breakout-v1", 250_000, envs=8, seeds=1, make_env=rainbow.make_env
     ),
     "ppo/CartPole": Experiment(ppo.make_agent, CARTPOLE, 100_000, envs=8, published="500"),
     "ppo/Pendulum": Experiment(ppo.make_agent, PENDULUM, 100_000, envs=8, episodes=50, published="-172"),
     "trpo/CartPole": Experiment(default(rlphase.TRPO), CARTPOLE, 100_000, envs=8),
-    "gail/CartPole": Imitation(gail_ppo, CARTPOLE, 60_000, envs=16),
-    "gail/Pendulum": Imitation(gail_ppo, PENDULUM, 200_000, envs=16, episodes=50),
+    "gail/CartPole": Imitation(gail_ppo, CARTPOLE, 80_000, envs=16),
+    "gail/Pendulum": Imitation(gail_ppo, PENDULUM, 300_000, envs=16, episodes=50),
     "gail/Acrobot": Imitation(gail_ppo, ACROBOT, 60_000, envs=16),
-    "constant-reward/CartPole": Imitation(constant_reward, CARTPOLE, 60_000, envs=16),
-    "constant-reward/Pendulum": Imitation(constant_reward, PENDULUM, 200_000, envs=16, episodes=50),
-    "constant-reward/Acrobot": Imitation(constant_reward, ACROBOT, 60_000, envs=16),
+    "constant-reward/CartPole": Control(default(rlphase.PPO), CARTPOLE, 80_000, envs=16),
+    "constant-reward/Pendulum": Control(default(rlphase.PPO), PENDULUM, 300_000, envs=16, episodes=50),
+    "constant-reward/Acrobot": Control(default(rlphase.PPO), ACROBOT, 60_000, envs=16),
     "gail-trpo/Acrobot": Imitation(imitating(default(rlphase.TRPO)), ACROBOT, 60_000, envs=16),
     "gail-dqn/Acrobot": Imitation(imitating(default(rlphase.DQN)), ACROBOT, 30_000, envs=16),
     "gail-sac/Pendulum": Imitation(imitating(small_sac), PENDULUM, 30_000, envs=8, episodes=50),

@@ -106,14 +106,7 @@ class DQN(OffPolicyAgent):
     ) -> None:
         super().__init__(config_or_default(config, self._config_type, self), seed)
         settings, name = self.config, type(self).__name__
-        self._policy = Policy(
-            self,
-            observation_space,
-            action_space,
-            self._compiler,
-            normalize=settings.normalize_observations,
-            frame_stack=settings.frame_stack,
-        )
+        self._policy = Policy(self, observation_space, action_space, settings.frame_stack)
         if not isinstance(action_space, spaces.Discrete):
             others = "SAC, TD3 or PPO for continuous actions" if self._policy.actions.continuous else "PPO"
             raise ValueError(f"{name} needs a Discrete action space, got {action_space}. Use {others}.")

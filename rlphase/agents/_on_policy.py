@@ -101,14 +101,7 @@ class OnPolicyAgent(Agent):
     ) -> None:
         super().__init__(config_or_default(config, self._config_type, self), seed)
         settings, name = self.config, type(self).__name__
-        self._policy = Policy(
-            self,
-            observation_space,
-            action_space,
-            self._compiler,
-            normalize=settings.normalize_observations,
-            frame_stack=1,
-        )
+        self._policy = Policy(self, observation_space, action_space)
         self._phases = resolve_phases(settings.phases, name, act=EVAL, target=EVAL, loss=TRAIN)
         if self._phases["act"].probe() != EVAL.probe() or self._phases["act"].update_state:
             raise ValueError(

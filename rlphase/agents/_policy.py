@@ -16,6 +16,8 @@ from rlphase.spaces import Actions, Leaves, Observations
 class Chooser(Protocol):
     """What differs between agents in how they act."""
 
+    config: Any
+    _compiler: Compiler
     _phases: dict[str, PhaseContext]
 
     def _initial_state(self, batch_size: Any) -> Any: ...
@@ -37,19 +39,10 @@ class Policy:
     On the host, a state is a flat list of `[B, ...]` arrays, with the networks' part first.
     """
 
-    def __init__(
-        self,
-        chooser: Chooser,
-        observation_space: Any,
-        action_space: Any,
-        compiler: Compiler,
-        *,
-        normalize: bool,
-        frame_stack: int,
-    ) -> None:
-        self._chooser, self._compiler, self.frame_stack = chooser, compiler, frame_stack
+    def __init__(self, chooser: Chooser, observation_space: Any, action_space: Any, frame_stack: int = 1) -> None:
+        self._chooser, self._compiler, self.frame_stack = chooser, chooser._compiler, frame_stack
         self.observations, self.actions = Observations(observation_space), Actions(action_space)
-        self.normalizer = Normalizer(self.observations, normalize)
+        self.normalizer = Normalizer(self.observations, chooser.config.normalize_observations)
         self.masked = self.observations.has_mask
         self._initial: tuple[Any, list[np.ndarray]] | None = None
 

@@ -62,14 +62,7 @@ class TwinCriticsAgent(OffPolicyAgent):
     ) -> None:
         super().__init__(config_or_default(config, self._config_type, self), seed)
         settings, name = self.config, type(self).__name__
-        self._policy = Policy(
-            self,
-            observation_space,
-            action_space,
-            self._compiler,
-            normalize=settings.normalize_observations,
-            frame_stack=1,
-        )
+        self._policy = Policy(self, observation_space, action_space)
         actions = self._policy.actions
         if not actions.continuous:
             raise ValueError(f"{name} needs continuous actions, got {action_space}. Use DQN or PPO for discrete ones.")

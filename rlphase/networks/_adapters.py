@@ -60,11 +60,10 @@ class _Stateless(Network):
         self.layer, self._time_axis = layer, time_axis
 
     def call(self, inputs: Any, state: Any, *, phase: PhaseContext) -> tuple[Any, Any]:
-        arguments = {"phase": phase} if _scope.takes_phase(self.layer) else {}
         if self._time_axis:
-            return self.layer(inputs[:, None], **arguments)[:, 0], state
+            return self.layer(inputs[:, None])[:, 0], state
         # A Functional model with several inputs takes them in the kind of nest that it was given.
-        return self.layer(list(inputs) if _takes_list(self.layer, inputs) else inputs, **arguments), state
+        return self.layer(list(inputs) if _takes_list(self.layer, inputs) else inputs), state
 
 
 def _takes_list(layer: Any, inputs: Any) -> bool:

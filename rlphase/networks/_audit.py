@@ -5,6 +5,7 @@ import dataclasses
 from collections.abc import Callable, Iterator
 from typing import Any
 
+import keras
 import numpy as np
 import tensorflow as tf
 
@@ -59,7 +60,7 @@ def pair(first: Any, second: Any) -> Any:
 
 
 def check_factory(name: str, factory: Any) -> None:
-    if hasattr(factory, "weights") and not isinstance(factory, type) or not callable(factory):  # noqa: RUF021
+    if isinstance(factory, keras.layers.Layer) or not callable(factory):
         raise TypeError(
             f"{name} must be a function that makes a new network each time it is called, got a "
             f"{type(factory).__name__}. Write {name}=lambda: <the code that builds it>."
@@ -165,10 +166,7 @@ def _gradients(network: Network, inputs: Any) -> tuple[list[str], list[str]]:
         total = tf.add_n([tf.reduce_sum(leaf) for leaf in floats]) + penalties(network)
     holders = {id(variable): (variable, network) for variable in tape.watched_variables()}
     for layer in (network, *_stack.sublayers(network)):
-        for value in vars(layer).values():
-            for entry in value if isinstance(value, list | tuple) else [value]:
-                if isinstance(entry, tf.Variable):
-                    holders[id(entry)] = entry, layer
+        holders |= {id(variable): (variable, layer) for variable in _stack.raw_attributes(layer)}
     known = {id(variable) for variable in (*map(_stack.raw, network.weights), *_stack.seeds(network))}
     untracked = [
         f"{_scope.describe_layer(layer)} uses the variable {variable.name!r}, which is not among its weights, "

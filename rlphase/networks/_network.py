@@ -87,12 +87,8 @@ class Network(keras.layers.Layer):
         first = tf.nest.flatten(inputs)[0]
         return self.initial_state(tf.shape(first)[0] if first.shape[0] is None else first.shape[0])
 
-    def _encode(self, inputs: Any, phase: PhaseContext) -> Any:
-        _scope.wrap_sublayers(self, _scope.active())
-        return self.encode(inputs, phase=phase)
-
     def _step(self, inputs: Any, state: Any, phase: PhaseContext) -> tuple[Any, Any]:
-        return self._checked_call(self._encode(inputs, phase), state, phase)
+        return self._checked_call(self.encode(inputs, phase=phase), state, phase)
 
     def _checked_call(self, inputs: Any, state: Any, phase: PhaseContext) -> tuple[Any, Any]:
         name, leaves = type(self).__name__, tf.nest.flatten(state)
@@ -112,7 +108,7 @@ class Network(keras.layers.Layer):
         return outputs, tf.nest.pack_sequence_as(state, next_leaves)
 
     def _unroll(self, inputs: Any, state: Any, resets: tf.Tensor, restarts: Any, phase: PhaseContext) -> tuple:
-        encoded = self._encode(fold_time(inputs), phase)
+        encoded = self.encode(fold_time(inputs), phase=phase)
         if not tf.nest.flatten(state):
             return unfold_time(self._checked_call(encoded, state, phase)[0], resets), state
         encoded, initial = unfold_time(encoded, resets), self._state(None, inputs)

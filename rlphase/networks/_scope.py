@@ -74,12 +74,8 @@ def _training_flag(layer: Any, phase: PhaseContext) -> bool:
     return phase.training if runs_users_code else phase.stochastic
 
 
-def takes_phase(layer: Any) -> bool:
-    return "phase" in _parameters(type(layer))
-
-
 def _wrap(layer: Any, scope: Scope) -> None:
-    """Wraps a layer. Its sublayers follow when it is called, since it may make them in `build`."""
+    """Wraps a layer. Its sublayers are looked for again when it is called, since it may make some in `build`."""
     if id(layer) in scope.wrapped:
         return
     call, add_loss = _stack.portable_call(layer), layer.add_loss
@@ -115,15 +111,17 @@ def _wrap(layer: Any, scope: Scope) -> None:
         else:
             scope.losses.extend(tf.nest.flatten(loss))
 
-    attributes = vars(layer)
-    scope.wrapped[id(layer)] = layer, {name: attributes.get(name) for name in ("call", "add_loss")}
-    attributes.update(call=tf.autograph.experimental.do_not_convert(call_in_phase), add_loss=add_loss_to_pass)
+    wrappers = {"call": tf.autograph.experimental.do_not_convert(call_in_phase), "add_loss": add_loss_to_pass}
+    if "phase" in parameters:
+        wrappers |= _stack.with_optional_phase(layer)
+    scope.wrapped[id(layer)] = layer, {name: vars(layer).get(name) for name in wrappers}
+    vars(layer).update(wrappers)
     _stack.keep_seed_in_variable(layer)
     _stack.clear_dropout_masks(layer)
 
 
 def wrap_sublayers(layer: Any, scope: Scope) -> None:
-    for sublayer in _stack.sublayers(layer, recursive=False):
+    for sublayer in _stack.sublayers(layer):
         _wrap(sublayer, scope)
 
 
@@ -176,6 +174,7 @@ def forward_pass(network: Any, phase: PhaseContext) -> Iterator[Scope]:
         saved = [variable.read_value() for variable in variables]
         try:
             _wrap(network, scope)
+            wrap_sublayers(network, scope)
             yield scope
         finally:
             for variable, value in zip(variables, saved):

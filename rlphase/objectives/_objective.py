@@ -20,6 +20,8 @@ class Objective:
 
     def loss(self, batch: Any, phase: PhaseContext, reference: Any) -> tf.Tensor:
         """The losses `[B]`, or a scalar."""
+        if type(self).__call__ is not Objective.__call__:  # A subclass that is written as a plain callable.
+            return self(batch, phase)
         raise NotImplementedError(f"{type(self).__name__} must define loss(self, batch, phase, reference).")
 
     def reference(self, batch: Any, phase: PhaseContext) -> Any:

@@ -97,6 +97,15 @@ def test_custom_layers_get_the_phase_or_its_training_flag():
     assert [phase for phase, _ in recorded(network)] == [TRAIN, EVAL, EXPLORE]
 
 
+def test_a_layer_may_require_its_phase():
+    class Demanding(layers.Layer):
+        def call(self, inputs, *, phase):
+            return inputs + float(phase.stochastic)
+
+    for source in (Demanding(), keras.Sequential([Demanding()])):
+        assert np.array_equal(built(source)(X, phase=EXPLORE)[0], X + 1)
+
+
 def test_frozen_layers_keep_their_statistics():
     model = keras.Sequential([layers.BatchNormalization(), spectral(layers.Dense(2))])
     network = built(model)

@@ -68,7 +68,7 @@ def test_gradient_matches_keras_over_100_steps(ours, theirs):
 
     for _ in range(100):
         both()
-    for own, other in zip(values(net.weights), values(plain.weights)):
+    for own, other in zip(*(values(each.trainable_weights + each.non_trainable_weights) for each in (net, plain))):
         np.testing.assert_allclose(own, other, atol=2e-4)
 
 
