@@ -26,7 +26,7 @@ def make_agent(env, seed):
         dueling=True,
         noisy=True,
         prioritized=True,
-        priority_beta=Linear(0.4, 1.0, 250_000),
+        priority_beta=Linear(0.4, 1.0, 400_000),
         n_step=3,
         atoms=51,
         v_min=0.0,
@@ -37,7 +37,7 @@ def make_agent(env, seed):
         updates_per_train=1,
         target_sync_every=200,
     )
-    optimizer = rlphase.optimizers.Adam(1e-3, epsilon=1e-5)
+    optimizer = rlphase.optimizers.Adam(Linear(1e-3, 1e-4, 400_000), epsilon=1e-5)
     return rlphase.CategoricalDQN(
         env.observation_space, env.action_space, torso=torso, optimizer=optimizer, config=config, seed=seed
     )
@@ -45,5 +45,5 @@ def make_agent(env, seed):
 
 if __name__ == "__main__":
     common.run(
-        common.parser(__doc__, env="MinAtar/Breakout-v1", steps=250_000, envs=8).parse_args(), make_agent, make_env
+        common.parser(__doc__, env="MinAtar/Breakout-v1", steps=400_000, envs=8).parse_args(), make_agent, make_env
     )

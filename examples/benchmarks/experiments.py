@@ -109,7 +109,7 @@ EXPERIMENTS = {
     "batchnorm/phases": Experiment(functional_model.make_agent, CARTPOLE, 50_000, envs=8),
     "batchnorm/always-train": Experiment(always_training, CARTPOLE, 50_000, envs=8),
     "rainbow/Breakout": Experiment(
-        rainbow.make_agent, "MinAtar/Breakout-v1", 250_000, envs=8, seeds=1, make_env=rainbow.make_env
+        rainbow.make_agent, "MinAtar/Breakout-v1", 400_000, envs=8, seeds=1, make_env=rainbow.make_env
     ),
     "ppo/CartPole": Experiment(ppo.make_agent, CARTPOLE, 100_000, envs=8, published="500"),
     "ppo/Pendulum": Experiment(ppo.make_agent, PENDULUM, 100_000, envs=8, episodes=50, published="-172"),
@@ -118,7 +118,7 @@ EXPERIMENTS = {
     "gail/Pendulum": Imitation(gail_ppo, PENDULUM, 300_000, envs=16, episodes=50),
     "gail/Acrobot": Imitation(gail_ppo, ACROBOT, 60_000, envs=16),
     "constant-reward/CartPole": Control(default(rlphase.PPO), CARTPOLE, 80_000, envs=16),
-    "constant-reward/Pendulum": Control(default(rlphase.PPO), PENDULUM, 300_000, envs=16, episodes=50),
+    "constant-reward/Pendulum": Control(default(rlphase.PPO), PENDULUM, 300_000, envs=16, seeds=1, episodes=50),
     "constant-reward/Acrobot": Control(default(rlphase.PPO), ACROBOT, 60_000, envs=16),
     "gail-trpo/Acrobot": Imitation(imitating(default(rlphase.TRPO)), ACROBOT, 60_000, envs=16),
     "gail-dqn/Acrobot": Imitation(imitating(default(rlphase.DQN)), ACROBOT, 30_000, envs=16),

@@ -1,5 +1,6 @@
 """Real Ray. It probes cloud metadata addresses by itself, so these run only where there is just loopback."""
 
+import fcntl
 import os
 import signal
 import time
@@ -44,8 +45,12 @@ def ray_processes():
 
 
 @pytest.fixture(autouse=True)
-def importable(monkeypatch):
+def one_ray_at_a_time(monkeypatch):
     monkeypatch.setenv("PYTHONPATH", str(ROOT))
+    monkeypatch.setenv("RAY_worker_niceness", "0")  # Else other tests would starve the workers.
+    with open(__file__) as file:
+        fcntl.flock(file, fcntl.LOCK_EX)
+        yield
 
 
 def test_a_killed_worker_is_replaced_and_nothing_is_left_running(tmp_path):
