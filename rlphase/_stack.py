@@ -105,7 +105,8 @@ def portable_uniform(shape: Any, seed: tf.Tensor) -> tf.Tensor:
 
 def portable_call(layer: Any) -> Callable[..., Any]:
     """A layer's `call`. For Keras 3's Dropout, one that gives under XLA the masks that Keras gives eagerly."""
-    if not KERAS_3 or type(layer).call is not keras.layers.Dropout.call or not 0 < layer.rate < 1:
+    dropouts = (keras.layers.Dropout.call, keras.layers.SpatialDropout1D.call)
+    if not KERAS_3 or type(layer).call not in dropouts or not 0 < layer.rate < 1:
         return layer.call
 
     def call(inputs: Any, training: bool = False) -> Any:

@@ -26,6 +26,7 @@ from rlphase.objectives import Entropy, Objective, PolicyGradient, Value
 from rlphase.objectives._objective import fixed_reference
 from rlphase.optimizers import Adam, Optimizer
 from rlphase.phase import EVAL, TRAIN, PhaseContext, resolve_phases
+from rlphase.runs import _checkpoints
 from rlphase.runs._run import Report
 from rlphase.schedules import Rate, check_rate, value_at
 
@@ -270,6 +271,11 @@ class OnPolicyAgent(Agent):
 
     def _random_share(self) -> float:
         return 0.0
+
+    def _contents(self) -> _checkpoints.Contents:
+        contents = super()._contents()
+        contents.parts["reward normalizer"] = self._memory.return_moments
+        return contents
 
     def _acting_networks(self) -> list[str]:
         return ["actor", "critic"] if has_state(self._critic) else ["actor"]

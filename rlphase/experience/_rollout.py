@@ -35,6 +35,7 @@ class Rollout:
 
     def __init__(self, size: int, discount: float | None) -> None:
         self._size, self._discount = size, discount
+        self.return_moments = Moments(())
         self.load(None)
 
     def add(self, transition: Transition) -> None:
@@ -72,9 +73,9 @@ class Rollout:
         for stream, first, reward in zip(rows.stream.tolist(), rows.first.tolist(), rows.reward.tolist()):
             returns.append(reward + (0.0 if first else discount * self._returns.get(stream, 0.0)))
             self._returns[stream] = returns[-1]
-        self._moments.add_many(np.array(returns))
+        self.return_moments.add_many(np.array(returns))
         # Returns that do not vary give no scale, and dividing by their deviation would blow the rewards up.
-        deviation = max(float(self._moments.deviation), 0.01 * abs(float(self._moments.mean)))
+        deviation = max(float(self.return_moments.deviation), 0.01 * abs(float(self.return_moments.mean)))
         return (rows.reward / (deviation or 1.0)).astype(np.float32)
 
     def layout(self) -> dict[str, Any]:
@@ -85,18 +86,16 @@ class Rollout:
             "waiting": _stack(self._waiting)._asdict() if self._waiting else None,
             "added": self.added,
             "returns": list(self._returns.items()),
-            "moments": self._moments.snapshot(),
         }
 
     def load(self, snapshot: dict[str, Any] | None) -> None:
         """Takes over a snapshot, or becomes empty."""
         self._waiting = []
         self._returns: dict[int, float] = {}
-        self._moments, self.added = Moments(()), 0
+        self.added = 0
         if snapshot is None:
             return
         self._returns, self.added = dict(snapshot["returns"]), snapshot["added"]
-        self._moments.load(snapshot["moments"])
         if (saved := snapshot["waiting"]) is not None:
             columns = {name: saved[name].tolist() for name in ("stream", "first", "reward", "terminated")}
             columns |= {name: unstack_sights(*saved[name]) for name in ("before", "after")}
