@@ -65,7 +65,7 @@ def write(path: PathLike, kind: str, version: int, content: Any) -> None:
     prefix = _PREFIX.pack(MAGIC, _PREFIX.size + len(header) + size + _CHECKSUM.size, len(header))
     checksum = 0
     with replacing(Path(path)) as file:
-        for piece in map(memoryview, (prefix, header, *arrays)):
+        for piece in (prefix, header, *arrays):
             file.write(piece)
             checksum = zlib.crc32(piece, checksum)
         file.write(_CHECKSUM.pack(checksum))

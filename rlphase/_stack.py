@@ -113,7 +113,8 @@ def portable_call(layer: Any) -> Callable[..., Any]:
         if not training:
             return inputs
         seed = tf.cast(layer.seed_generator.next() % (tf.int32.max - 1), tf.int32)
-        shape = layer.noise_shape and [tf.shape(inputs)[i] if n is None else n for i, n in enumerate(layer.noise_shape)]
+        shape = layer._get_noise_shape(inputs) if hasattr(layer, "_get_noise_shape") else layer.noise_shape
+        shape = shape and [tf.shape(inputs)[axis] if size is None else size for axis, size in enumerate(shape)]
         return tf.nn.experimental.general_dropout(
             inputs, layer.rate, lambda shape, dtype: tf.cast(portable_uniform(shape, seed), dtype), shape
         )
