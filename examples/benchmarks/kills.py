@@ -1,6 +1,6 @@
 """Kills a run with SIGKILL at random moments, and checks that it resumes each time, to the unbroken result.
 
-The run saves every few steps, so many kills land inside a save. This needs a system with fork.
+The run saves at every step, and every second kill waits for a write to begin. This needs a system with fork.
 """
 
 import argparse
@@ -58,6 +58,8 @@ def main():
             child.start()
             resumed = started.wait(120)
             time.sleep(moments.uniform(0, 0.2))
+            while kill % 2 and child.is_alive() and not any(run_dir.glob(".*.partial")):
+                pass
             child.kill()
             child.join()
             if not resumed:
