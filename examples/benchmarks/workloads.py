@@ -54,5 +54,4 @@ WORKLOADS = {
     "sac": Workload("sac", (256, 256), 256, 1, 1, steps=80),
     "step-categorical": Workload("categorical", (64, 64), 32, 1, 1, steps=400),
     "step-prioritized": Workload("prioritized", (64, 64), 32, 1, 1, steps=400),
-    "step-10x-replay": Workload("large", (64, 64), 32, 1, 1, steps=400, capacity=200_000),
 }

@@ -1,6 +1,5 @@
 """First-order steps."""
 
-import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -10,7 +9,7 @@ from rlphase import _stack
 from rlphase._checks import check_number
 from rlphase.optimizers._optimizer import Optimizer
 from rlphase.optimizers._problem import Problem, Task
-from rlphase.optimizers._variables import Served, Tensors, from_vector, read, scaled, to_vector, vector_dtype, write
+from rlphase.optimizers._variables import Served, Tensors, read, scaled, write
 from rlphase.schedules import Rate, check_rate
 
 _CLAIMED = "_rlphase_claimed"
@@ -23,6 +22,8 @@ class Gradient(Optimizer):
         keras_optimizer: a new one, used nowhere else.
         clip_norm: the largest global norm of the gradients.
     """
+
+    _finite_with_its_gradient = True
 
     def __init__(self, keras_optimizer: Any, clip_norm: Rate | None = None) -> None:
         if not isinstance(keras_optimizer, _stack.OPTIMIZER_TYPES):
@@ -75,8 +76,6 @@ class Gradient(Optimizer):
 class Adam(Gradient):
     """`Gradient(keras.optimizers.Adam(...))` for short, with rates that take schedules.
 
-    It keeps each moment in one vector, because a compiled call pays for every variable that it touches.
-
     Args:
         learning_rate: the size of the step.
         beta_1: the decay of the mean of the gradients.
@@ -106,24 +105,25 @@ class Adam(Gradient):
         self._set_clip_norm(clip_norm)
 
     def _prepare(self, served: Served, seed: int) -> None:
-        zeros = tf.zeros(sum(math.prod(v.shape) for v in served.trainable), vector_dtype(served.trainable))
-        self._mean, self._square = tf.Variable(zeros, trainable=False), tf.Variable(zeros, trainable=False)
+        self._means, self._squares = (
+            [tf.Variable(tf.zeros_like(variable), trainable=False) for variable in served.trainable] for _ in range(2)
+        )
         self._count = tf.Variable(0, dtype=tf.int64, trainable=False)
 
     def _own_slots(self) -> list[tf.Variable]:
-        return [self._count, self._mean, self._square]
+        return [self._count, *self._means, *self._squares]
 
     def _means_to_move(self, task: Task) -> Any:
         return task.rate(self._learning_rate) > 0
 
     def compute_step(self, problem: Problem) -> Tensors:
-        gradient = to_vector(self._clipped_gradients(problem))
-        count = tf.cast(self._count.assign_add(1), gradient.dtype)
-        mean = self._mean.assign(self._mean + (gradient - self._mean) * (1 - self._beta_1))
-        square = self._square.assign(self._square + (tf.square(gradient) - self._square) * (1 - self._beta_2))
-        rate = problem.rate(self._learning_rate)
-        size = tf.cast(rate, gradient.dtype) * tf.sqrt(1 - self._beta_2**count) / (1 - self._beta_1**count)
-        step = from_vector(-size * mean / (tf.sqrt(square) + self._epsilon), problem.variables)
+        count, rate = tf.cast(self._count.assign_add(1), tf.float32), problem.rate(self._learning_rate)
+        size = rate * tf.sqrt(1 - self._beta_2**count) / (1 - self._beta_1**count)
+        step = []
+        for gradient, mean, square in zip(self._clipped_gradients(problem), self._means, self._squares):
+            new_mean = mean.assign(mean + (gradient - mean) * (1 - self._beta_1))
+            new_square = square.assign(square + (tf.square(gradient) - square) * (1 - self._beta_2))
+            step.append(-tf.cast(size, gradient.dtype) * new_mean / (tf.sqrt(new_square) + self._epsilon))
         if self._weight_decay:
             decay = scaled(read(problem.variables), rate * problem.rate(self._weight_decay))
             step = [entry - shrink for entry, shrink in zip(step, decay)]

@@ -1,6 +1,7 @@
 """The base class: turns a rule for the step into safe, explicit deltas."""
 
 import warnings
+import zlib
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
@@ -10,14 +11,14 @@ from rlphase import _stack
 from rlphase._compiled import Metrics, map_tensors
 from rlphase.objectives._objective import as_objective, fixed_reference
 from rlphase.optimizers._problem import Outcome, Problem, Task
-from rlphase.optimizers._variables import Served, Tensors, choose, raw_variables, read, square_sums, write
+from rlphase.optimizers._variables import Served, Tensors, choose, norm, raw_variables, read, write
 from rlphase.phase import TRAIN, PhaseContext, check_phase
 
 MOST_SKIPS_IN_A_ROW = 5
 IDLE_UPDATES = 100
 
-# Positions in an optimizer's counters. From `_IDLE` on, each trainable variable has its run of zero deltas.
-_CALLS, _SKIPPED, _SKIPS_IN_A_ROW, _IDLE = range(4)
+_CALLS, _SKIPPED, _SKIPS_IN_A_ROW, _MOVES = range(4)
+"""Positions in an optimizer's counters. The last counts the steps that were meant to move the variables."""
 
 
 class NonFiniteError(FloatingPointError):
@@ -36,6 +37,9 @@ class Optimizer:
     _needs_kl = False
     _served: Served | None = None
     _warned: frozenset[int] = frozenset()
+    _looked_at = 0
+    _finite_with_its_gradient = False
+    """Spares a pass over the step, and lets XLA fuse the guard into the update."""
 
     def compute_step(self, problem: Problem) -> Sequence[tf.Tensor]:
         """What to add to each of `problem.variables`."""
@@ -76,22 +80,31 @@ class Optimizer:
         if self._served is None:
             return
         counters = self._counters.numpy()
-        dead = {index for index, idle in enumerate(counters[_IDLE:]) if idle >= IDLE_UPDATES} - self._warned
-        self._warned |= dead
-        if dead:
-            given = self._served.only_trainable(self._served.given)
-            names = ", ".join(repr(_stack.variable_name(given[index])) for index in sorted(dead))
-            warnings.warn(
-                f"{names} has not moved in {IDLE_UPDATES} updates in a row. Look for dead or saturated units, "
-                "a stopped gradient or a rate too small; or freeze it with trainable=False.",
-                stacklevel=2,
-            )
+        if counters[_MOVES] // IDLE_UPDATES != self._looked_at // IDLE_UPDATES:
+            self._look_for_dead_variables(self._served, int(counters[_MOVES]))
         if (skips := counters[_SKIPS_IN_A_ROW]) >= MOST_SKIPS_IN_A_ROW:
             self._counters[_SKIPS_IN_A_ROW].assign(0)
             raise NonFiniteError(
                 f"The loss or its gradient was NaN or infinite in {skips} steps in a row, which changed nothing. "
                 "Look at the scale of rewards and observations, the learning rate, and any log, root or "
                 'division in the network or loss. compile="eager" lets a debugger in.'
+            )
+
+    def _look_for_dead_variables(self, served: Served, moves: int) -> None:
+        """Compares checksums now and then, which costs the compiled step nothing."""
+        dead = []
+        for index, (given, (checksum, since)) in enumerate(zip(served.only_trainable(served.given), self._last_seen)):
+            if (now := _checksum(served.trainable[index])) != checksum:
+                self._last_seen[index] = now, moves
+            elif moves - since >= IDLE_UPDATES and index not in self._warned:
+                self._warned |= {index}
+                dead.append(repr(_stack.variable_name(given)))
+        self._looked_at = moves
+        if dead:
+            warnings.warn(
+                f"{', '.join(dead)} has not moved in {IDLE_UPDATES} updates in a row. Look for dead or saturated "
+                "units, a stopped gradient or a rate too small; or freeze it with trainable=False.",
+                stacklevel=3,
             )
 
     def _call(
@@ -102,6 +115,7 @@ class Optimizer:
         eager = tf.executing_eagerly()
         state = [*served.touched, *self._state()] if eager else []
         before, kept = read(state), [] if keep else read(served.all)
+        moves = self._counters[_MOVES]
         try:
             update = self._update(objective, map_tensors(tf.convert_to_tensor, batch), phase)
         except BaseException:
@@ -109,6 +123,7 @@ class Optimizer:
             raise
         if not keep:
             write(served.all, kept)
+            self._counters[_MOVES].assign(moves)
         if eager:
             self.check()
         return update.deltas
@@ -129,17 +144,10 @@ class Optimizer:
         before = read(state)
         outcome = self._run(task)
         task.take(outcome)
-        sizes = square_sums(outcome.step)
-        finite = outcome.finite
-        if finite is not True:
-            finite &= tf.math.is_finite(tf.reduce_sum(sizes))
-            write(state, choose(finite, read(state), before))
-        self._counters.assign(_counted(counters, sizes, finite, outcome.meant), read_value=False)
-        metrics = {
-            "loss": outcome.loss,
-            "gradient_norm": outcome.gradient_norm,
-            "update_norm": tf.sqrt(tf.reduce_sum(sizes)),
-        }
+        if outcome.finite is not True:
+            write(state, choose(outcome.finite, read(state), before))
+        self._counters.assign(_counted(counters, outcome.finite, outcome.meant), read_value=False)
+        metrics = {"loss": outcome.loss, "gradient_norm": outcome.gradient_norm, "update_norm": norm(outcome.step)}
         return Update([new - old for new, old in zip(read(served.all), before)], metrics)
 
     def _run(self, task: Task) -> Outcome:
@@ -152,6 +160,8 @@ class Optimizer:
             )
         loss = tf.cast(problem.loss, tf.float32)
         finite = tf.math.is_finite(loss) & tf.math.is_finite(problem._gradient_norm)
+        if not self._finite_with_its_gradient:
+            finite &= tf.math.is_finite(norm(step))
         return Outcome(step, problem._next_seeds, loss, problem._gradient_norm, finite, self._means_to_move(task))
 
     def _means_to_move(self, task: Task) -> Any:
@@ -192,7 +202,8 @@ class Optimizer:
         with tf.init_scope():
             for index, part in enumerate(parts):
                 part._prepare(served, seed + index)
-            self._counters = tf.Variable(tf.zeros(_IDLE + len(served.trainable), tf.int64), trainable=False)
+            self._counters = tf.Variable(tf.zeros(4, tf.int64), trainable=False)
+            self._last_seen = [(_checksum(variable), 0) for variable in served.trainable]
         for part in parts:
             part._served = served
         return served
@@ -222,13 +233,14 @@ class Optimizer:
         return f"{type(self).__name__}({', '.join(map(repr, self._inner()))})"
 
 
-def _counted(counters: tf.Tensor, sizes: tf.Tensor, finite: Any, meant: Any) -> tf.Tensor:
+def _checksum(variable: tf.Variable) -> int:
+    return zlib.crc32(variable.numpy().tobytes())
+
+
+def _counted(counters: tf.Tensor, finite: Any, meant: Any) -> tf.Tensor:
     """The counters after one more step."""
-    skipped = 1 - tf.cast(finite, tf.int64)
-    idle = counters[_IDLE:]
-    idle = tf.where(tf.logical_and(finite, meant), tf.where(sizes == 0, idle + 1, 0), idle)
-    head = [counters[_CALLS] + 1, counters[_SKIPPED] + skipped, (counters[_SKIPS_IN_A_ROW] + 1) * skipped]
-    return tf.concat([tf.stack(head), idle], axis=0)
+    taken = counters * [1, 1, 0, 1] + [1, 0, 0, 0] + tf.cast(meant, tf.int64) * [0, 0, 0, 1]
+    return tf.where(finite, taken, counters + [1, 1, 1, 0])  # noqa: RUF005
 
 
 class Draws:

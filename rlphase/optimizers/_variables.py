@@ -99,22 +99,13 @@ def scaled(tensors: Sequence[tf.Tensor], factor: Any) -> Tensors:
     return [tensor * tf.cast(factor, tensor.dtype) for tensor in tensors]
 
 
-def square_sums(tensors: Sequence[tf.Tensor]) -> tf.Tensor:
-    return tf.stack([tf.cast(tf.reduce_sum(tf.square(tensor)), tf.float32) for tensor in tensors])
-
-
 def norm(tensors: Sequence[tf.Tensor]) -> tf.Tensor:
-    # Joined first: under XLA one long sum is much cheaper than a short one for each tensor.
-    return tf.sqrt(square_sums([to_vector(tensors)])[0])
+    return tf.sqrt(tf.add_n([tf.cast(tf.reduce_sum(tf.square(tensor)), tf.float32) for tensor in tensors]))
 
 
 def to_vector(tensors: Sequence[tf.Tensor]) -> tf.Tensor:
-    dtype = vector_dtype(tensors)
+    dtype = tf.float64 if any(tensor.dtype == tf.float64 for tensor in tensors) else tf.float32
     return tf.concat([tf.reshape(tf.cast(tensor, dtype), [-1]) for tensor in tensors], axis=0)
-
-
-def vector_dtype(tensors: Sequence[Any]) -> tf.DType:
-    return tf.float64 if any(tensor.dtype == tf.float64 for tensor in tensors) else tf.float32
 
 
 def from_vector(vector: tf.Tensor, like: Sequence[Any]) -> Tensors:
