@@ -159,7 +159,10 @@ class Replay:
         self._top_priority = float(priorities.max(initial=self._top_priority))
 
     def batch(self, rows: np.ndarray, relabel: Relabel | None = None) -> Batch:
-        rewards, discounts, last, _ = self._returns(rows, relabel)
+        if self._n_step == 1 and relabel is None:  # The same, in a fifth of the NumPy calls.
+            rewards, discounts, last = self._reward[rows], self._discount * ~self._terminated[rows], self._next[rows]
+        else:
+            rewards, discounts, last, _ = self._returns(rows, relabel)
         return Batch(self._frames(rows), self._action[rows], rewards, discounts, self._frames(last), self._masks(last))
 
     def sequences(self, starts: np.ndarray, burn_in: int, length: int, relabel: Relabel | None = None) -> Sequences:
