@@ -94,12 +94,14 @@ def memory():
 
 def checkpoint():
     for steps in (14_200, 142_000):
-        agent, size = filled(steps)
+        agent, _ = filled(steps)
         Path("/proc/self/clear_refs").write_text("5")  # Resets the peak.
         before = megabytes()
         with tempfile.TemporaryDirectory() as folder:
             taken = statistics.median(seconds(agent.save, Path(folder) / "agent") for _ in range(3))
-        print(f"{size:.0f} MB: saved in {taken:.2f} s, peak memory up by {(megabytes('VmHWM') / before - 1):.1%}")
+        print(
+            f"{steps * 84**2 / 1e9:.1f} GB: saved in {taken:.2f} s, peak memory up by {(megabytes('VmHWM') / before - 1):.1%}"
+        )
 
 
 def workers():
