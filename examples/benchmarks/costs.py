@@ -100,7 +100,8 @@ def checkpoint():
         with tempfile.TemporaryDirectory() as folder:
             taken = statistics.median(seconds(agent.save, Path(folder) / "agent") for _ in range(3))
         print(
-            f"{steps * 84**2 / 1e9:.1f} GB: saved in {taken:.2f} s, peak memory up by {(megabytes('VmHWM') / before - 1):.1%}"
+            f"{steps * 84**2 / 1e9:.1f} GB: saved in {taken:.2f} s, "
+            f"peak memory up by {(megabytes('VmHWM') / before - 1):.1%}"
         )
 
 
