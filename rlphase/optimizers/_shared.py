@@ -62,9 +62,9 @@ class Global(Wrapper):
             for shared, start, now, trainable, local in zip(old, before, written, served.is_trainable, served.all):
                 value = shared if _stack.is_seed(local) else blend(shared, start, now, trainable=trainable)
                 new.append(value + next(steps) if trainable else value)
-            new = choose(finite, new, old)
-            write(self._shared, new)
-            return new
+            write(self._shared, choose(finite, new, old))
+            # The section is left once its results exist, so they must wait for the writes.
+            return read(self._shared)
 
         values = self._section.run(exchange)
         for local, value, trainable in zip(served.all, values, served.is_trainable):
