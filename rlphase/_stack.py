@@ -8,6 +8,7 @@ from typing import Any
 import keras
 import numpy as np
 import tensorflow as tf
+from tensorflow.compiler.tf2xla.python import xla
 from tensorflow.python.eager import context, execute
 from tensorflow.python.framework.ops import EagerTensor
 
@@ -170,6 +171,11 @@ def inside_xla() -> bool:
     return not tf.executing_eagerly() and tf.__internal__.get_enclosing_xla_context() is not None
 
 
+def stored(tensor: tf.Tensor) -> tf.Tensor:
+    """The same tensor, which XLA must put in memory and not fuse into the code that reads it."""
+    return xla.optimization_barrier(tensor)[0] if inside_xla() else tensor
+
+
 def direct_call(function: Any, *, inline: bool) -> Callable[[list[np.ndarray]], list[np.ndarray]]:
     """Calls a concrete function from arrays to arrays, without `tf.function`'s checks on each call.
 
@@ -186,7 +192,7 @@ def direct_call(function: Any, *, inline: bool) -> Callable[[list[np.ndarray]], 
     function.add_to_graph()
 
     def call(arrays: list[np.ndarray], _keep_alive: Any = function) -> list[np.ndarray]:
-        inputs = [EagerTensor(array, "") for array in arrays]
+        inputs = [EagerTensor(array, None) for array in arrays]  # Naming a device would run an op for each.
         results = execute.quick_execute(name, outputs, inputs + captures, attributes, runtime)
         return [result._numpy().copy() for result in results or ()]
 

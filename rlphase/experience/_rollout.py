@@ -9,7 +9,7 @@ from rlphase.experience._normalizer import Moments
 from rlphase.experience._transitions import Relabel, Steps, Transition, stack_sights, unstack_sights
 
 
-def _stack(transitions: Sequence[Transition]) -> Transition:
+def _stack(transitions: Sequence[tuple]) -> Transition:
     stream, first, before, action, reward, after, terminated, state, next_state = zip(*transitions)
     return Transition(
         stream=np.array(stream),
@@ -31,7 +31,9 @@ class Rollout:
         discount: if given, rewards are divided by the running deviation of the discounted return.
     """
 
-    _waiting: list[Transition]
+    _waiting: list[tuple]
+    """Transitions as plain tuples, which Python's garbage collector leaves alone. Named ones would pile up
+    and set off full collections, each of which walks all of TensorFlow's objects."""
 
     def __init__(self, size: int, discount: float | None) -> None:
         self._size, self._discount = size, discount
@@ -39,7 +41,9 @@ class Rollout:
         self.load(None)
 
     def add(self, transition: Transition) -> None:
-        self._waiting.append(transition)
+        stream, first, before, action, reward, after, terminated, state, next_state = transition
+        seen, then = (tuple(before.leaves), before.mask), (tuple(after.leaves), after.mask)
+        self._waiting.append((stream, first, seen, action, reward, then, terminated, tuple(state), tuple(next_state)))
         self.added += 1
 
     @property
@@ -48,7 +52,7 @@ class Rollout:
 
     @property
     def termination_rate(self) -> float:
-        return float(np.mean([transition.terminated for transition in self._waiting[: self._size]]))
+        return float(np.mean([Transition(*row).terminated for row in self._waiting[: self._size]]))
 
     def sample_steps(self, generator: np.random.Generator, count: int) -> Steps:
         stacked = _stack(self._waiting[: self._size])
@@ -59,7 +63,7 @@ class Rollout:
     def take(self, relabel: Relabel | None) -> Transition:
         """The oldest transitions, env after env. `first` marks each row that does not continue the one above."""
         taken, self._waiting = self._waiting[: self._size], self._waiting[self._size :]
-        rows = _stack(sorted(taken, key=lambda transition: transition.stream))
+        rows = _stack(sorted(taken, key=lambda row: row[0]))
         if relabel is not None:
             rows = rows._replace(
                 reward=relabel(Steps(rows.before.leaves, rows.action, rows.after.leaves), rows.terminated)
@@ -102,4 +106,4 @@ class Rollout:
             columns["action"] = np.array(saved["action"])
             for name in ("state", "next_state"):
                 columns[name] = [[np.array(leaf[row]) for leaf in saved[name]] for row in range(len(saved["first"]))]
-            self._waiting = list(map(Transition, *(columns[name] for name in Transition._fields)))
+            self._waiting = list(zip(*(columns[name] for name in Transition._fields)))

@@ -109,8 +109,8 @@ def _only_number(reward: Any) -> float:
 
 
 def stack_sights(sights: Sequence[Sight]) -> Sight:
-    leaves = [np.array(column) for column in zip(*[sight.leaves for sight in sights])]
-    masks = [sight.mask for sight in sights]
+    leaves = [np.array([row[index] for row, _ in sights]) for index in range(len(sights[0][0]))]
+    masks = [mask for _, mask in sights]
     known = next((mask for mask in masks if mask is not None), None)
     if known is None:
         return Sight(leaves, None)

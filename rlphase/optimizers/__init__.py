@@ -1,7 +1,8 @@
 """Optimizers that emit explicit deltas, and compose."""
 
+from rlphase.optimizers._adam import Adam
 from rlphase.optimizers._evolutionary import Evolutionary
-from rlphase.optimizers._gradient import Adam, Gradient
+from rlphase.optimizers._gradient import Gradient
 from rlphase.optimizers._natural_gradient import NaturalGradient
 from rlphase.optimizers._optimizer import Optimizer
 from rlphase.optimizers._problem import Problem

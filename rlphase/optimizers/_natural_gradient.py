@@ -6,7 +6,8 @@ import tensorflow as tf
 
 from rlphase.optimizers._optimizer import Optimizer
 from rlphase.optimizers._problem import Problem
-from rlphase.optimizers._variables import Tensors, from_vector, to_vector
+from rlphase.optimizers._variables import Tensors, dense
+from rlphase.optimizers._vectors import from_vector, to_vector
 from rlphase.schedules import Rate, check_rate
 
 
@@ -32,18 +33,14 @@ class NaturalGradient(Optimizer):
         gradient, divergence = to_vector(problem.gradients()), task.divergence()
         damping, max_kl = (tf.cast(problem.rate(rate), gradient.dtype) for rate in (self._damping, self._max_kl))
 
-        def dense(gradients: list) -> tf.Tensor:
-            return to_vector(
-                [tf.zeros_like(v) if g is None else tf.convert_to_tensor(g) for g, v in zip(gradients, variables)]
-            )
-
         def fisher_times(vector: tf.Tensor) -> tf.Tensor:
+            pieces = from_vector(vector, variables)
             with task.moved(None):
                 with tf.GradientTape() as outer:
                     with tf.GradientTape() as inner:
                         kl = divergence()
-                    slope = _dot(dense(inner.gradient(kl, variables)), tf.stop_gradient(vector))
-                return dense(outer.gradient(slope, variables))
+                    slopes = dense(inner.gradient(kl, variables), variables)
+                return to_vector(dense(outer.gradient(slopes, variables, pieces), variables))
 
         direction, curved = _conjugate_gradient(
             lambda vector: fisher_times(vector) + damping * vector, -gradient, task.count(self._iterations)

@@ -11,7 +11,8 @@ from rlphase import _stack
 from rlphase._compiled import Metrics, map_tensors
 from rlphase.objectives._objective import as_objective, fixed_reference
 from rlphase.optimizers._problem import Outcome, Problem, Task
-from rlphase.optimizers._variables import Served, Tensors, choose, norm, raw_variables, read, write
+from rlphase.optimizers._variables import Served, Tensors, choose, raw_variables, read, subtracted, write
+from rlphase.optimizers._vectors import norm
 from rlphase.phase import TRAIN, PhaseContext, check_phase
 
 MOST_SKIPS_IN_A_ROW = 5
@@ -38,8 +39,6 @@ class Optimizer:
     _served: Served | None = None
     _warned: frozenset[int] = frozenset()
     _looked_at = 0
-    _finite_with_its_gradient = False
-    """Spares a pass over the step, and lets XLA fuse the guard into the update."""
 
     def compute_step(self, problem: Problem) -> Sequence[tf.Tensor]:
         """What to add to each of `problem.variables`."""
@@ -140,15 +139,16 @@ class Optimizer:
             reference = fixed_reference(objective, batch, phase) if reference is None else reference
         counters = self._counters.read_value()
         task = Task(served, objective, batch, reference, phase, counters[_CALLS] if clock is None else clock)
-        state = [*served.touched, *self._slots(), *self._generators()]
-        before = read(state)
+        safe = set(map(id, self._guarded_by_itself(served)))
+        state = [each for each in (*served.touched, *self._slots(), *self._generators()) if id(each) not in safe]
+        before, kept = read(served.all), read(state)
         outcome = self._run(task)
         task.take(outcome)
         if outcome.finite is not True:
-            write(state, choose(outcome.finite, read(state), before))
+            write(state, choose(outcome.finite, read(state), kept))
         self._counters.assign(_counted(counters, outcome.finite, outcome.meant), read_value=False)
         metrics = {"loss": outcome.loss, "gradient_norm": outcome.gradient_norm, "update_norm": norm(outcome.step)}
-        return Update([new - old for new, old in zip(read(served.all), before)], metrics)
+        return Update(subtracted(read(served.all), before), metrics)
 
     def _run(self, task: Task) -> Outcome:
         problem = Problem(task)
@@ -158,14 +158,11 @@ class Optimizer:
                 f"{type(self).__name__}.compute_step must return one tensor for each of problem.variables, of "
                 f"shapes {[tuple(v.shape) for v in problem.variables]}; got {[tuple(s.shape) for s in step]}."
             )
-        loss = tf.cast(problem.loss, tf.float32)
-        finite = tf.math.is_finite(loss) & tf.math.is_finite(problem._gradient_norm)
-        if not self._finite_with_its_gradient:
-            finite &= tf.math.is_finite(norm(step))
-        return Outcome(step, problem._next_seeds, loss, problem._gradient_norm, finite, self._means_to_move(task))
+        return problem._outcome(step, problem._finite & tf.math.is_finite(norm(step)))
 
-    def _means_to_move(self, task: Task) -> Any:
-        return tf.constant(True)
+    def _guarded_by_itself(self, served: Served) -> list[tf.Variable]:
+        """What a step that is not finite leaves as it was. To be rewound, all else is copied in every step."""
+        return []
 
     def _inner(self) -> list["Optimizer"]:
         return []

@@ -8,7 +8,8 @@ from typing import Any, NamedTuple
 import tensorflow as tf
 
 from rlphase.objectives._objective import Objective, fixed_reference
-from rlphase.optimizers._variables import Served, Tensors, added, norm, read, write
+from rlphase.optimizers._variables import Served, Tensors, added, dense, read, write
+from rlphase.optimizers._vectors import Unpacked, norm, pack
 from rlphase.phase import PhaseContext
 from rlphase.schedules import Rate, value_at
 
@@ -98,21 +99,38 @@ class Problem:
         self._next_seeds = read(task.served.seeds)
         write(task.served.seeds, seeds)
         self._tape = tape
-        self._gradients: list[tf.Tensor | None] | None = None
+        self._gradients: Tensors | None = None
         self._gradient_norm = tf.constant(0.0)
 
     def gradients(self) -> Tensors:
         """The gradient of the loss for each variable; zeros where the loss does not depend on it."""
         if self._gradients is None:
             found = self._tape.gradient(self.loss, self.variables)
-            if all(gradient is None for gradient in found):
+            self._has_gradient = [gradient is not None for gradient in found]
+            if not any(self._has_gradient):
                 raise ValueError(
                     "The loss does not depend on the variables, so it has no gradient. Compute it from them "
                     "inside the objective, with TensorFlow ops, or use Evolutionary, which needs no gradient."
                 )
-            self._gradients = [None if gradient is None else tf.convert_to_tensor(gradient) for gradient in found]
-            self._gradient_norm = norm([gradient for gradient in self._gradients if gradient is not None])
-        return [tf.zeros_like(v) if g is None else g for g, v in zip(self._gradients, self.variables)]
+            self._gradients = dense(found, self.variables)
+            self._packed_gradients = pack(self._gradients)
+            self._gradient_norm = norm(Unpacked(self._packed_gradients, self.variables))
+        return list(self._gradients)
+
+    def _outcome(self, step: Tensors, finite: tf.Tensor) -> Outcome:
+        loss = tf.cast(self.loss, tf.float32)
+        return Outcome(step, self._next_seeds, loss, self._gradient_norm, finite, tf.constant(True))
+
+    def _clipping(self, clip_norm: Rate | None) -> tf.Tensor:
+        """The factor that brings the gradients' global norm within a limit."""
+        if clip_norm is None:
+            return tf.constant(1.0)
+        return self.rate(clip_norm) / tf.maximum(self._gradient_norm, self.rate(clip_norm))
+
+    @property
+    def _finite(self) -> tf.Tensor:
+        """Whether the loss is finite, and the gradients too if they have been asked for."""
+        return tf.math.is_finite(tf.cast(self.loss, tf.float32)) & tf.math.is_finite(self._gradient_norm)
 
     def trial_loss(self, step: Sequence[tf.Tensor] | None = None) -> tf.Tensor:
         """The mean loss if `step` were taken, under the same noise. It changes nothing."""

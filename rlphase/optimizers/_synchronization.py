@@ -8,7 +8,7 @@ import tensorflow as tf
 from rlphase import _stack
 from rlphase.optimizers._optimizer import Optimizer
 from rlphase.optimizers._problem import Outcome, Task
-from rlphase.optimizers._variables import Served, raw_variables, read
+from rlphase.optimizers._variables import Served, Tensors, only_if, raw_variables, read, subtracted
 from rlphase.schedules import Rate, check_rate
 
 
@@ -36,16 +36,22 @@ class Synchronization(Optimizer):
         return [self._waited]
 
     def _run(self, task: Task) -> Outcome:
-        served, tau = task.served, task.rate(self._tau)
-        due = self._waited + 1 >= tf.cast(task.count(self._every), tf.int64)
-        self._waited.assign(tf.where(due, tf.constant(0, tf.int64), self._waited + 1))
-        step, landing = [], []
-        for target, source, trainable in zip(served.all, read(self._source), served.is_trainable):
-            source = tf.cast(source, target.dtype)
-            if trainable:
-                moved = tf.where(tau == 1, source, target + tf.cast(tau, target.dtype) * (source - target))
-                landing.append(tf.where(due, moved, target))
-                step.append(landing[-1] - target)
-            elif not _stack.is_seed(target):
+        served = task.served
+        due: Any = True
+        if self._every != 1:
+            due = self._waited + 1 >= tf.cast(task.count(self._every), tf.int64)
+            self._waited.assign(tf.where(due, tf.constant(0, tf.int64), self._waited + 1))
+        sources = [tf.cast(source, target.dtype) for source, target in zip(read(self._source), served.all)]
+        tau, before = task.rate(self._tau), read(served.trainable)
+
+        def follow(targets: Tensors) -> Tensors:
+            return [
+                tf.where(tau == 1, source, target + tf.cast(tau, target.dtype) * (source - target))
+                for source, target in zip(served.only_trainable(sources), targets)
+            ]
+
+        for target, source, trainable in zip(served.all, sources, served.is_trainable):
+            if not trainable and not _stack.is_seed(target):
                 target.assign(tf.where(due, source, target))
-        return task.standing_still()._replace(step=step, landing=landing)
+        after = only_if(due, follow, before)
+        return task.standing_still()._replace(step=subtracted(after, before), landing=after)

@@ -1,7 +1,6 @@
 """Reading, writing and sorting the variables that an optimizer serves."""
 
-import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, TypeAlias
 
 import tensorflow as tf
@@ -91,23 +90,25 @@ def choose(condition: tf.Tensor, these: Sequence[tf.Tensor], those: Sequence[tf.
     return [tf.where(condition, this, that) for this, that in zip(these, those, strict=True)]
 
 
+def only_if(condition: Any, compute: Callable[[Tensors], Tensors], values: Tensors) -> Tensors:
+    """`compute(values)` if the condition holds, else `values`. A loop, since XLA would copy them for a `tf.cond`."""
+    if condition is True:
+        return compute(values)
+    return tf.while_loop(lambda due, _: due, lambda _, old: (False, compute(old)), (condition, values))[1]
+
+
+def dense(gradients: Sequence[Any], variables: Sequence[tf.Variable]) -> Tensors:
+    """A tape's gradients as plain tensors, with zeros for None."""
+    return [tf.zeros_like(v) if g is None else tf.convert_to_tensor(g) for g, v in zip(gradients, variables)]
+
+
 def added(first: Sequence[tf.Tensor], second: Sequence[tf.Tensor]) -> Tensors:
     return [one + other for one, other in zip(first, second, strict=True)]
 
 
+def subtracted(first: Sequence[tf.Tensor], second: Sequence[tf.Tensor]) -> Tensors:
+    return [one - other for one, other in zip(first, second, strict=True)]
+
+
 def scaled(tensors: Sequence[tf.Tensor], factor: Any) -> Tensors:
     return [tensor * tf.cast(factor, tensor.dtype) for tensor in tensors]
-
-
-def norm(tensors: Sequence[tf.Tensor]) -> tf.Tensor:
-    return tf.sqrt(tf.add_n([tf.cast(tf.reduce_sum(tf.square(tensor)), tf.float32) for tensor in tensors]))
-
-
-def to_vector(tensors: Sequence[tf.Tensor]) -> tf.Tensor:
-    dtype = tf.float64 if any(tensor.dtype == tf.float64 for tensor in tensors) else tf.float32
-    return tf.concat([tf.reshape(tf.cast(tensor, dtype), [-1]) for tensor in tensors], axis=0)
-
-
-def from_vector(vector: tf.Tensor, like: Sequence[Any]) -> Tensors:
-    pieces = tf.split(vector, [math.prod(entry.shape) for entry in like])
-    return [tf.cast(tf.reshape(piece, entry.shape), entry.dtype) for piece, entry in zip(pieces, like)]
