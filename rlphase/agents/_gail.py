@@ -37,12 +37,18 @@ from rlphase.schedules import Rate, check_rate, value_at
 _OFF_POLICY_TRAIN_EVERY = 256
 _RAREST_TERMINATION = 1e-4
 """Added to both termination rates, so that their ratio stays finite."""
+_NEWEST_SHARE = 0.1
+"""Of the learner's termination rate. One round holds too few terminations to measure it."""
+_STEEPEST_SLOPE = 3.0
+"""Of the default torso. At 1 it overlooks small differences, and the learner circles around the expert."""
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class GAILConfig(Config):
     """The settings of `GAIL`'s discriminator. The learner has its own. docs/imitation.md lists them all."""
 
+    normalize_observations: bool = True
+    """Standardise the discriminator's observations. If False, it sees them as the learner does."""
     batch_size: int = 128
     """Expert steps per update, which has as many of the learner's."""
     train_every: int | None = None
@@ -120,6 +126,7 @@ class GAIL(Agent):
             learner.config.train_every if on_policy else _OFF_POLICY_TRAIN_EVERY
         )
         self._bursts, self._absorbing_logit = 0, 0.0
+        self._termination_rate: float | None = None
         self._step_limit: int | None = None
         self._expert_termination_rate: float | None = None
         example = self._inputs(self._example_steps())
@@ -206,13 +213,7 @@ class GAIL(Agent):
         if config.normalize_observations:
             self._normalizer.publish()
         if config.absorbing_states:
-            if self._expert_termination_rate is None:
-                self._expert_termination_rate = self._expert.termination_rate(self._step_limit)
-            # No real step resembles the absorbing state, so its best logit is known without learning it.
-            expert, own = (
-                rate + _RAREST_TERMINATION for rate in (self._expert_termination_rate, self._memory.termination_rate)
-            )
-            self._absorbing_logit = math.log(expert / own)
+            self._judge_absorbing_state()
         count = config.updates_per_train * config.batch_size
         examples = (
             self._expert.sample_steps(generator, count),
@@ -220,6 +221,16 @@ class GAIL(Agent):
             generator.random(count, np.float32),
         )
         return config.updates_per_train, self._compiler.run(self._burst, examples, np.array(self.steps, np.int64))[0]
+
+    def _judge_absorbing_state(self) -> None:
+        """No real step resembles that state, so its best logit is known without learning it."""
+        if self._expert_termination_rate is None:
+            self._expert_termination_rate = self._expert.termination_rate(self._step_limit)
+        newest = self._memory.termination_rate
+        earlier = newest if self._termination_rate is None else self._termination_rate
+        self._termination_rate = earlier + _NEWEST_SHARE * (newest - earlier)
+        expert, own = (rate + _RAREST_TERMINATION for rate in (self._expert_termination_rate, self._termination_rate))
+        self._absorbing_logit = math.log(expert / own)
 
     def _burst(self, examples: tuple[Steps, Steps, tf.Tensor], steps: tf.Tensor) -> tuple[Metrics, list[tf.Tensor]]:
         config = self.config
@@ -298,7 +309,9 @@ class GAIL(Agent):
         contents.parts |= {
             f"learner's {name}": part for name, part in learners.parts.items() if name not in ("policy", "normalizer")
         }
-        contents.parts["discriminator"] = _checkpoints.Attributes(self, "_bursts", "_absorbing_logit")
+        contents.parts["discriminator"] = _checkpoints.Attributes(
+            self, "_bursts", "_termination_rate", "_absorbing_logit"
+        )
         contents.parts["discriminator_normalizer"] = self._normalizer
         return contents
 
@@ -307,4 +320,5 @@ class GAIL(Agent):
 
 
 def _spectral_mlp() -> Any:
-    return [MLP(()), *(_stack.spectral_normalization(keras.layers.Dense(100, activation="tanh")) for _ in range(2))]
+    hidden = [_stack.spectral_normalization(keras.layers.Dense(100, activation="tanh")) for _ in range(2)]
+    return [MLP(()), keras.layers.Rescaling(_STEEPEST_SLOPE), *hidden]

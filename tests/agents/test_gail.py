@@ -56,7 +56,7 @@ def test_one_transition_has_the_same_features_everywhere(only):
         learner=small("PPO", env, torso=plain),
         shown=shown,
         torso=Watcher,
-        settings={"observations_only": only},
+        settings={"observations_only": only, "normalize_observations": False},
     )
     rows.clear()
     for _ in range(16):
@@ -64,6 +64,25 @@ def test_one_transition_has_the_same_features_everywhere(only):
     agent.reward(X[:1], action[None], next_observations=X[1:2])
     agent.update()
     assert len(rows) == 1 + 8 + 16 and set(rows) == {(*X[0], *(X[1] if only else [0.5]))}
+
+
+def test_the_discriminator_standardises_by_the_learners_observations():
+    agent = small("GAIL", torso=lambda: [])
+    for step in range(16):
+        agent.observe(np.full(3, 4.0 * (step % 2)), 0, 0.0, X[0], terminated=False)
+    agent.update()
+    agent.networks["discriminator"].set_weights([np.array([[1.0], [0], [0], [0], [0]]), np.zeros(1)])
+    assert agent.reward([[8.0, 0, 0]], [0]) == pytest.approx((8 - 2) / 2)
+
+
+def test_the_absorbing_state_is_judged_by_a_smoothed_rate_of_terminations():
+    shown = Demonstrations.from_arrays([X[:3]], [[0, 1]], terminated=[True])
+    agent = small("GAIL", learner=small("PPO", torso=plain), shown=shown, torso=plain)
+    for terminations, rate in ((4, 0.25), (0, 0.9 * 0.25)):
+        for step in range(16):
+            agent.observe(X[0], 0, 0.0, X[1], terminated=step < terminations)
+        agent.update()
+        assert agent._absorbing_logit == pytest.approx(np.log(0.5001 / (rate + 0.0001)))
 
 
 @pytest.mark.parametrize("form", [tf.identity, tf.nn.softplus, tf.math.log_sigmoid])
