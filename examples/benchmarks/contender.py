@@ -10,7 +10,7 @@ import time
 os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
 
 import gymnasium as gym
-from workloads import WORKLOADS
+from workloads import PLAIN_DQN, WORKLOADS
 
 WARMUP = 128
 
@@ -26,12 +26,7 @@ def ours(rlphase, work):
     elif work.algorithm == "sac":
         kind, config = rlphase.SAC, rlphase.SACConfig(**settings, **replay)
     else:
-        name = "CategoricalDQN" if work.algorithm == "categorical" else "DQN"
-        plain = {"n_step": 1, "double": False, "dueling": False, "epsilon": 0.05, "target_sync_every": 500}
-        kind = getattr(rlphase, name)
-        config = getattr(rlphase, f"{name}Config")(
-            **settings, **replay, **plain, prioritized=work.algorithm == "prioritized"
-        )
+        kind, config = rlphase.DQN, rlphase.DQNConfig(**settings, **replay, **PLAIN_DQN)
         arguments["optimizer"] = rlphase.optimizers.Adam(1e-4, clip_norm=10.0)
     agent = kind(single.observation_space, single.action_space, config=config, **arguments)
     return lambda steps: agent.train(env, steps, progress=False)
@@ -40,8 +35,6 @@ def ours(rlphase, work):
 def theirs(library, work):
     from stable_baselines3.common.vec_env import DummyVecEnv
 
-    if work.algorithm not in ("dqn", "ppo", "sac"):
-        return None
     arguments = {"batch_size": work.batch_size, "seed": 0, "policy_kwargs": {"net_arch": list(work.layers)}}
     if work.algorithm == "ppo":
         arguments |= {"n_steps": work.train_every // work.envs, "n_epochs": work.updates}
@@ -67,15 +60,14 @@ def serve(name):
         elif request in WORKLOADS:
             work = WORKLOADS[request]
             train = (ours if name == "rlphase" else theirs)(library, work)
-            if train is not None:  # Far enough to have compiled everything.
-                train(-(-(WARMUP + 8) // work.train_every) * work.train_every + work.train_every)
+            train(((WARMUP + 8) // work.train_every + 2) * work.train_every)  # Far enough to compile everything.
         else:
             train(work.steps)
         answer = {
             "seconds": time.perf_counter() - began,
             "megabytes": resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024,
         }
-        print(json.dumps(answer if request == "import" or train else None), flush=True)
+        print(json.dumps(answer), flush=True)
 
 
 if __name__ == "__main__":

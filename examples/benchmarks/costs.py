@@ -1,6 +1,7 @@
 """Measures costs that need no peer. Run it on an idle Linux machine.
 
 optimizer   Gradient(Adam) against the bare Keras optimizer, in the same compiled loop
+variants    categorical DQN, priorities and ten times the replay, against plain DQN
 memory      the memory of a long run after its replay is full, and of a replay of stacked frames
 checkpoint  the time and peak memory of saving replays of 0.1 and 1 GB
 workers     four Ray workers against one, on an env that waits 5 ms a step
@@ -19,6 +20,7 @@ import gymnasium as gym
 import keras
 import numpy as np
 import tensorflow as tf
+from workloads import PLAIN_DQN
 
 import rlphase
 from rlphase.networks import MLP
@@ -64,9 +66,30 @@ def optimizer():
 
     for width in (64, 256):
         loops = [loop(width, each) for each in (keras.optimizers.Adam(), Gradient(keras.optimizers.Adam()), Adam())]
-        times = np.array([[seconds(each) for each in loops] for _ in range(16)])[1:]
+        times = np.array([[seconds(each) for each in loops] for _ in range(200)])[1:]
         wrapped, own = np.median(times[:, 1:] / times[:, :1], axis=0)
         print(f"{width}x{width}: Gradient(Keras Adam) {wrapped:.2f}x, Adam {own:.2f}x the bare Keras optimizer")
+
+
+def variants():
+    def trainer(name="DQN", capacity=100_000, **settings):
+        """The `step` workload of speed.py, once the replay is full."""
+        env, many = gym.make("CartPole-v1"), gym.make_vec("CartPole-v1", 100)
+        replay = {"replay_capacity": capacity, "warmup_steps": capacity, "train_every": 1, "updates_per_train": 1}
+        config = getattr(rlphase, f"{name}Config")(batch_size=32, **replay, **PLAIN_DQN, **settings)
+        agent = getattr(rlphase, name)(env.observation_space, env.action_space, torso=MLP, config=config, seed=0)
+        agent.train(many, capacity - 100, progress=False)
+        return lambda: agent.train(env, 1000, progress=False)
+
+    trainers = [trainer(), trainer("CategoricalDQN"), trainer(prioritized=True)]
+    trainers += [trainer(capacity=10**6), trainer(capacity=10**6, prioritized=True)]
+    plain, categorical, prioritized, *large = np.array([[seconds(each) for each in trainers] for _ in range(16)])[1:].T
+    print(f"categorical {np.median(categorical / plain):.2f}x, prioritised {np.median(prioritized / plain):.2f}x")
+    print(
+        "ten times the replay: {:.2f}x, with priorities {:.2f}x".format(
+            *np.median(np.divide(large, [plain, prioritized]), axis=1)
+        )
+    )
 
 
 def filled(steps):
@@ -132,7 +155,7 @@ def workers():
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    measures = {measure.__name__: measure for measure in (optimizer, memory, checkpoint, workers)}
+    measures = {measure.__name__: measure for measure in (optimizer, variants, memory, checkpoint, workers)}
     parser.add_argument("measures", nargs="+", choices=measures)
     for name in parser.parse_args().measures:
         measures[name]()

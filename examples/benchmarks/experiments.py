@@ -1,5 +1,6 @@
-"""What scores.py runs. Settings that suit one task live here and in the examples, never in the library."""
+"""What scores.py runs. Settings that suit one task live in tuned.py and the examples, never in the library."""
 
+import contextlib
 import dataclasses
 import functools
 import os
@@ -8,6 +9,8 @@ from collections.abc import Callable
 from pathlib import Path
 
 import categorical_dqn
+import common
+import distributed_dqn
 import dqn
 import functional_model
 import gail
@@ -16,29 +19,44 @@ import ppo
 import rainbow
 import recurrent_dqn
 import sac
+import tuned
 
 import rlphase
 from rlphase import TRAIN, Phases
 
 CARTPOLE, ACROBOT, PENDULUM = "CartPole-v1", "Acrobot-v1", "Pendulum-v1"
+MOUNTAIN_CAR, LANDER = "MountainCar-v0", "LunarLander-v3"
 
 
 @dataclasses.dataclass(frozen=True)
 class Experiment:
-    make_agent: Callable
+    make_agent: Callable | None
     env: str
     steps: int
     envs: int = 1
     seeds: int = 5
-    episodes: int = 20
+    episodes: int = 50
     make_env: Callable = gym.make
     published: str = ""
 
     def make_training_env(self):
         return self.make_env(self.env)
 
+    def train(self, seed, **options):
+        agent = self.make_agent(self.make_env(self.env), seed)
+        with contextlib.closing(common.several(self.make_training_env, self.envs)) as env:
+            agent.train(env, self.steps, **options)
+        return agent
+
     def baselines(self, seed):
         return {}
+
+
+class OnWorkers(Experiment):
+    """The example that trains on two Ray workers, each with `envs` envs."""
+
+    def train(self, seed, **options):
+        return distributed_dqn.train(self.env, self.steps, seed, envs=self.envs, **options)
 
 
 class Imitation(Experiment):
@@ -47,12 +65,17 @@ class Imitation(Experiment):
     def make_training_env(self):
         return gym.wrappers.TransformReward(self.make_env(self.env), lambda _: 0.0)
 
+    def train(self, seed, **options):
+        """Evaluates along the way, since the training env has no return to draw."""
+        watched = {"eval_env": self.make_env(self.env), "eval_every": self.steps // 10, "eval_episodes": 3}
+        return super().train(seed, **options, **watched)
+
     def baselines(self, seed):
         env = self.make_env(self.env)
         env.action_space.seed(0)
         aimless = types.SimpleNamespace(act=lambda observation, state: (env.action_space.sample(), None))
         return {
-            "random": rlphase.evaluate(aimless, env, 20, seed=0).mean_return,
+            "random": rlphase.evaluate(aimless, env, self.episodes, seed=0).mean_return,
             "expert": demonstrations(self.env, seed).returns.mean(),
         }
 
@@ -74,24 +97,8 @@ def default(kind):
     return lambda env, seed: kind(env.observation_space, env.action_space, seed=seed)
 
 
-def imitating(make_learner, **settings):
-    def make_agent(env, seed):
-        return rlphase.GAIL(
-            make_learner(env, seed), demonstrations(env.spec.id, seed), config=rlphase.GAILConfig(**settings)
-        )
-
-    return make_agent
-
-
-def small_sac(env, seed):
-    torso = functools.partial(rlphase.networks.MLP, (64, 64))
-    config = rlphase.SACConfig(batch_size=128, train_every=8, updates_per_train=4, temperature=0.1)
-    return rlphase.SAC(env.observation_space, env.action_space, torso=torso, config=config, seed=seed)
-
-
-def cheetah_sac(env, seed):
-    config = rlphase.SACConfig(batch_size=128, warmup_steps=5000, policy_delay=2, target_tau=0.01, temperature=0.2)
-    return rlphase.SAC(env.observation_space, env.action_space, config=config, seed=seed)
+def imitating(make_learner):
+    return lambda env, seed: rlphase.GAIL(make_learner(env, seed), demonstrations(env.spec.id, seed))
 
 
 in_train = Phases(act=TRAIN, next_action=TRAIN, target=TRAIN, loss=TRAIN)
@@ -101,31 +108,39 @@ hidden = {"make_env": recurrent_dqn.make_env, "envs": 8}
 
 EXPERIMENTS = {
     "dqn/CartPole": Experiment(dqn.make_agent, CARTPOLE, 50_000, seeds=10, published="500"),
-    "dqn/Acrobot": Experiment(dqn.make_agent, ACROBOT, 100_000, envs=16, published="-74"),
+    "dqn/Acrobot": Experiment(tuned.dqn, ACROBOT, 100_000, envs=16, published="-74"),
+    "dqn/MountainCar": Experiment(tuned.dqn, MOUNTAIN_CAR, 120_000, envs=4, published="-107"),
+    "dqn/LunarLander": Experiment(tuned.dqn, LANDER, 100_000, envs=4, published="195"),
     "categorical/CartPole": Experiment(categorical_dqn.make_agent, CARTPOLE, 50_000, envs=8, seeds=10, published="481"),
-    "categorical/Acrobot": Experiment(categorical_dqn.make_agent, ACROBOT, 100_000, envs=16, published="-88"),
+    "categorical/Acrobot": Experiment(tuned.categorical_dqn, ACROBOT, 100_000, envs=16, published="-88"),
+    "categorical/MountainCar": Experiment(tuned.categorical_dqn, MOUNTAIN_CAR, 120_000, envs=4, published="-166"),
+    "ppo/CartPole": Experiment(ppo.make_agent, CARTPOLE, 100_000, envs=8, published="500"),
+    "ppo/Acrobot": Experiment(tuned.ppo, ACROBOT, 500_000, envs=16, published="-74"),
+    "ppo/MountainCar": Experiment(tuned.ppo, MOUNTAIN_CAR, 1_000_000, envs=16, published="-110"),
+    "ppo/LunarLander": Experiment(tuned.ppo, LANDER, 600_000, envs=16, published="242"),
+    "ppo/Pendulum": Experiment(ppo.make_agent, PENDULUM, 100_000, envs=8, published="-172"),
+    "trpo/CartPole": Experiment(default(rlphase.TRPO), CARTPOLE, 100_000, envs=8),
+    "trpo/Acrobot": Experiment(default(rlphase.TRPO), ACROBOT, 200_000, envs=16),
+    "sac/Pendulum": Experiment(sac.sac, PENDULUM, 12_000, published="-157"),
+    "td3/Pendulum": Experiment(sac.td3, PENDULUM, 20_000),
+    "crossq/Pendulum": Experiment(sac.crossq, PENDULUM, 10_000),
+    "droq/Pendulum": Experiment(sac.droq, PENDULUM, 5000),
+    "sac/HalfCheetah": Experiment(tuned.cheetah_sac, "HalfCheetah-v5", 200_000, envs=4, seeds=1, episodes=10),
+    "rainbow/Breakout": Experiment(
+        rainbow.make_agent, "MinAtar/Breakout-v1", 400_000, envs=8, seeds=1, make_env=rainbow.make_env
+    ),
+    "workers/CartPole": OnWorkers(None, CARTPOLE, 60_000, envs=8),
     "memory/recurrent": Experiment(recurrent_dqn.make_agent, CARTPOLE, 40_000, **hidden),
     "memory/none": Experiment(functools.partial(recurrent_dqn.make_agent, memory=False), CARTPOLE, 40_000, **hidden),
     "batchnorm/phases": Experiment(functional_model.make_agent, CARTPOLE, 50_000, envs=8),
     "batchnorm/always-train": Experiment(always_training, CARTPOLE, 50_000, envs=8),
-    "rainbow/Breakout": Experiment(
-        rainbow.make_agent, "MinAtar/Breakout-v1", 400_000, envs=8, seeds=1, make_env=rainbow.make_env
-    ),
-    "ppo/CartPole": Experiment(ppo.make_agent, CARTPOLE, 100_000, envs=8, published="500"),
-    "ppo/Pendulum": Experiment(ppo.make_agent, PENDULUM, 100_000, envs=8, episodes=50, published="-172"),
-    "trpo/CartPole": Experiment(default(rlphase.TRPO), CARTPOLE, 100_000, envs=8),
-    "gail/CartPole": Imitation(gail_ppo, CARTPOLE, 80_000, envs=16),
-    "gail/Pendulum": Imitation(gail_ppo, PENDULUM, 200_000, envs=16, episodes=50),
-    "gail/Acrobot": Imitation(gail_ppo, ACROBOT, 60_000, envs=16),
-    "constant-reward/CartPole": Control(default(rlphase.PPO), CARTPOLE, 80_000, envs=16),
-    "constant-reward/Pendulum": Control(default(rlphase.PPO), PENDULUM, 200_000, envs=16, seeds=1, episodes=50),
-    "constant-reward/Acrobot": Control(default(rlphase.PPO), ACROBOT, 60_000, envs=16),
-    "gail-trpo/Acrobot": Imitation(imitating(default(rlphase.TRPO)), ACROBOT, 50_000, envs=16),
-    "gail-dqn/Acrobot": Imitation(imitating(default(rlphase.DQN)), ACROBOT, 20_000, envs=16),
-    "gail-sac/Pendulum": Imitation(imitating(small_sac), PENDULUM, 30_000, envs=8, episodes=50),
-    "sac/Pendulum": Experiment(sac.sac, PENDULUM, 6000, episodes=50, published="-157"),
-    "td3/Pendulum": Experiment(sac.td3, PENDULUM, 15_000, episodes=50),
-    "crossq/Pendulum": Experiment(sac.crossq, PENDULUM, 8000, episodes=50),
-    "droq/Pendulum": Experiment(sac.droq, PENDULUM, 3000, episodes=50),
-    "sac/HalfCheetah": Experiment(cheetah_sac, "HalfCheetah-v5", 120_000, envs=4, seeds=1, episodes=10),
+    "gail/CartPole": Imitation(gail_ppo, CARTPOLE, 200_000, envs=16),
+    "constant-reward/CartPole": Control(default(rlphase.PPO), CARTPOLE, 200_000, envs=16),
+    "gail/Pendulum": Imitation(gail_ppo, PENDULUM, 300_000, envs=16),
+    "constant-reward/Pendulum": Control(default(rlphase.PPO), PENDULUM, 300_000, envs=16),
+    "gail/Acrobot": Imitation(gail_ppo, ACROBOT, 100_000, envs=16),
+    "constant-reward/Acrobot": Control(default(rlphase.PPO), ACROBOT, 100_000, envs=16),
+    "gail-trpo/Acrobot": Imitation(imitating(default(rlphase.TRPO)), ACROBOT, 100_000, envs=16),
+    "gail-dqn/Acrobot": Imitation(imitating(default(rlphase.DQN)), ACROBOT, 50_000, envs=16),
+    "gail-sac/Pendulum": Imitation(imitating(tuned.imitating_sac), PENDULUM, 50_000, envs=8),
 }

@@ -4,10 +4,10 @@
 
 Results collect in --out, so a second call, or a second process, runs only what is missing. The table covers
 all that is there. The GAIL experiments on files read them from the folder in RLPHASE_IMITATION_DATA.
+All of them need: pip install ".[plot,ray]" box2d "gymnasium[mujoco]" minatar
 """
 
 import argparse
-import contextlib
 import fnmatch
 import json
 import statistics
@@ -17,17 +17,16 @@ from pathlib import Path
 
 sys.path.insert(0, str(Path(__file__).parents[1]))
 
-import common
-from experiments import EXPERIMENTS
+import common  # noqa: F401
+from experiments import EXPERIMENTS, Imitation
 
 import rlphase
 
 
 def run(experiment, seed):
-    env, began = experiment.make_env(experiment.env), time.monotonic()
-    agent = experiment.make_agent(env, seed)
-    with contextlib.closing(common.several(experiment.make_training_env, experiment.envs)) as training_env:
-        history = agent.train(training_env, experiment.steps, log_every=experiment.steps // 50, progress=False)
+    history, began = [], time.monotonic()
+    options = {"log_every": experiment.steps // 50, "callbacks": [lambda _, row: history.append(row)]}
+    agent, env = experiment.train(seed, progress=False, **options), experiment.make_env(experiment.env)
     score = rlphase.evaluate(agent, env, experiment.episodes, seed=10_000 + seed).mean_return
     return {"score": score, "seconds": time.monotonic() - began, "history": history, **experiment.baselines(seed)}
 
@@ -49,6 +48,22 @@ def print_table(out):
             print(
                 f"| `{name}` | {experiment.steps:,} | {experiment.envs} | {median} | {each} | {experiment.published} |"
             )
+
+
+def plot(names, out, path):
+    """A panel for each env."""
+    from matplotlib.figure import Figure
+
+    panels = {}
+    for name in names:
+        imitation = isinstance(EXPERIMENTS[name], Imitation)
+        panel = panels.setdefault((EXPERIMENTS[name].env, "eval/return" if imitation else "train/return"), {})
+        panel[name] = [result["history"] for result in results(out / name).values()]
+    rows, columns = -(-len(panels) // 3), min(len(panels), 3)
+    figure = Figure(figsize=(max(6.4, 4.2 * columns), 3.4 * rows), layout="constrained")
+    for index, ((env, metric), curves) in enumerate(panels.items(), 1):
+        rlphase.plot_learning_curves(curves, metric=metric, ax=figure.add_subplot(rows, columns, index, title=env))
+    figure.savefig(path, dpi=100)
 
 
 def main():
@@ -77,8 +92,7 @@ def main():
             print(f"{name} seed {seed}: {result['score']:.1f} in {result['seconds']:.0f} s", file=sys.stderr)
     print_table(args.out)
     if args.plot:
-        curves = {name: [result["history"] for result in results(args.out / name).values()] for name in names}
-        rlphase.plot_learning_curves(curves).savefig(args.plot, dpi=110)
+        plot(names, args.out, args.plot)
 
 
 if __name__ == "__main__":

@@ -36,9 +36,9 @@ class Contender:
 
 
 def measure(name, contenders, rounds):
-    """For each library that has the algorithm: median steps per second, start-up seconds and peak megabytes."""
+    """For each library: median steps per second, start-up seconds and peak megabytes."""
     started = {library: contender.ask(name) for library, contender in contenders.items()}
-    timings = {library: [] for library, answer in started.items() if answer}
+    timings = {library: [] for library in contenders}
     for _ in range(rounds):
         for library, answers in timings.items():
             answers.append(contenders[library].ask("time"))
@@ -56,7 +56,7 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("workloads", nargs="*", default=list(WORKLOADS), help=" ".join(WORKLOADS))
     parser.add_argument("--peers", help="the Python of the peers' environment; without it, rlphase runs alone")
-    parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--rounds", type=int, default=7)
     args = parser.parse_args()
     if unknown := set(args.workloads) - set(WORKLOADS):
         parser.error(f"no such workload: {', '.join(unknown)}")

@@ -44,14 +44,13 @@ class Frames(gym.Env):
         )
 
 
+PLAIN_DQN = {"n_step": 1, "double": False, "dueling": False, "epsilon": 0.05, "target_sync_every": 500}
 WORKLOADS = {
     "step": Workload("dqn", (64, 64), 32, 1, 1, steps=2000),
     "classic": Workload("dqn", (120, 84), 128, 10, 1, steps=8000),
     "burst": Workload("dqn", (256, 256), 64, 256, 128, steps=4096),
     "16-envs": Workload("dqn", (64, 64), 128, 16, 1, steps=16_000, envs=16),
-    "frames": Workload("dqn", (), 32, 4, 1, steps=200, capacity=1000),
-    "ppo": Workload("ppo", (64, 64), 256, 1024, 4, steps=16_384, envs=8),
+    "frames": Workload("dqn", (), 32, 4, 1, steps=100, capacity=1000),
+    "ppo": Workload("ppo", (64, 64), 256, 1024, 4, steps=20_480, envs=8),
     "sac": Workload("sac", (256, 256), 256, 1, 1, steps=300),
-    "step-categorical": Workload("categorical", (64, 64), 32, 1, 1, steps=2000),
-    "step-prioritized": Workload("prioritized", (64, 64), 32, 1, 1, steps=2000),
 }
