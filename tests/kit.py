@@ -104,7 +104,7 @@ class Counting(gym.Env):
     def step(self, action):
         self.time += 1
         ended = self.time == self.length
-        return (self._show(), float(self.time), ended and self.episode % 2 == 0, ended and self.episode % 2 == 1, {})
+        return self._show(), float(self.time), ended and self.episode % 2 == 0, ended and self.episode % 2 == 1, {}
 
 
 class Recorder(layers.Layer):

@@ -198,7 +198,7 @@ class Agent:
         if self._last_act is not None:
             sight, member, unclipped = self._last_act
             if same_leaves([*sight.leaves, member], [*before.leaves, action]):
-                before, chosen = (Sight(before.leaves, before.mask if sight.mask is None else sight.mask), unclipped)
+                before, chosen = Sight(before.leaves, before.mask if sight.mask is None else sight.mask), unclipped
         state = policy.flat_state(None, 1) if episode is None else episode["state"]
         next_state = policy.act([before], state, None)[1] if state else state
         rows = [leaf[0] for leaf in state], [leaf[0] for leaf in next_state]

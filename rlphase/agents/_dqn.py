@@ -178,9 +178,8 @@ class DQN(OffPolicyAgent):
         config = self.config
         rows, weights = self._memory.draw(generator, count, value_at(config.priority_beta, self._steps))
         if self._recurrent:
-            return Examples(
-                self._memory.sequences(rows, config.burn_in, config.sequence_length, relabel), weights
-            ), rows
+            sequences = self._memory.sequences(rows, config.burn_in, config.sequence_length, relabel)
+            return Examples(sequences, weights), rows
         return Examples(self._memory.batch(rows, relabel), weights), rows
 
     def _update(self, examples: Examples, clock: Clock) -> tuple[Metrics, tf.Tensor | None]:

@@ -79,7 +79,7 @@ def advantages(
     carry = tf.where(tf.concat([first[1:], [True]], axis=0), 0.0, discount * gae_lambda)
     # Each pass doubles how far the sums reach, so N steps take log N vector operations and no loop.
     for reach in (2**power for power in range((sums.shape[0] - 1).bit_length())):
-        sums, carry = (sums + carry * tf.pad(sums[reach:], [[0, reach]]), carry * tf.pad(carry[reach:], [[0, reach]]))
+        sums, carry = sums + carry * tf.pad(sums[reach:], [[0, reach]]), carry * tf.pad(carry[reach:], [[0, reach]])
     return sums
 
 
@@ -174,23 +174,16 @@ class OnPolicyAgent(Agent):
         return dataclasses.replace(self._phases["loss"], stochastic=False)
 
     def _samples(self, rows: Transition) -> Samples:
-        config, policy = self.config, self._policy
+        config, policy, phase = self.config, self._policy, self._phases["target"]
         states, next_states = policy.nested_state(rows.state), policy.nested_state(rows.next_state)
 
         def value(leaves: Any, states: Any) -> tf.Tensor:
-            return self._critic(policy.features(leaves), states[1] if states else (), phase=self._phases["target"])[0][
-                :, 0
-            ]
+            outputs, _ = self._critic(policy.features(leaves), states[1] if states else (), phase=phase)
+            return outputs[:, 0]
 
-        values = value(rows.before.leaves, states)
+        values, next_values = value(rows.before.leaves, states), value(rows.after.leaves, next_states)
         gains = advantages(
-            rows.reward,
-            values,
-            value(rows.after.leaves, next_states),
-            rows.terminated,
-            rows.first,
-            config.discount,
-            config.gae_lambda,
+            rows.reward, values, next_values, rows.terminated, rows.first, config.discount, config.gae_lambda
         )
         standardised = (gains - tf.reduce_mean(gains)) / (tf.math.reduce_std(gains) + 1e-8)
         samples = Samples(
@@ -206,7 +199,7 @@ class OnPolicyAgent(Agent):
         if not self._recurrent:
             return network(self._policy.features(batch.observations), phase=phase)[0]
         # A sequence may run on into another env's steps, so a reset takes the state that was stored there.
-        stored, features = (batch.states[index], self._policy.features_over_time(batch.observations, batch.resets))
+        stored, features = batch.states[index], self._policy.features_over_time(batch.observations, batch.resets)
         return unroll_from(network, features, map_tensors(lambda x: x[:, 0], stored), batch.resets, stored, phase)[0]
 
     def _distribution(self, batch: Samples, phase: PhaseContext) -> Any:
@@ -236,10 +229,8 @@ class OnPolicyAgent(Agent):
             def pick(nest: Any) -> Any:
                 return map_tensors(lambda x: tf.gather(x, tf.gather(orders, index)), nest)
 
-            metrics = self._critic_optimizer._update(
-                objective, pick(samples), self._phases["loss"], clock=steps
-            ).metrics
-            return also(pick) | {"critic_loss": metrics["loss"]}
+            critic = self._critic_optimizer._update(objective, pick(samples), self._phases["loss"], clock=steps)
+            return also(pick) | {"critic_loss": critic.metrics["loss"]}
 
         return mean_over(orders.shape[0], update)
 

@@ -120,7 +120,7 @@ class Policy:
         """The arguments of `program`: to explore with `generator`, or without one to act greedily in EVAL."""
         if generator is None:
             return stack_sights(sights), state, None, EVAL
-        return (stack_sights(sights), state, self._chooser._noise(generator, len(sights)), self._chooser._phases["act"])
+        return stack_sights(sights), state, self._chooser._noise(generator, len(sights)), self._chooser._phases["act"]
 
     def act(
         self,

@@ -75,7 +75,7 @@ class QLearning(Objective):
 
     def errors(self, examples: Examples, phase: PhaseContext, reference: Any) -> tf.Tensor:
         """What priorities follow: the size of the TD error, or for a distribution the loss."""
-        outputs, next_outputs = (self._outputs(examples, phase.probe(), reference), self.next_outputs(reference))
+        outputs, next_outputs = self._outputs(examples, phase.probe(), reference), self.next_outputs(reference)
         batch = self.transitions(examples)
         if outputs.shape.rank == 1:
             return tf.abs(batch.rewards + batch.discounts * next_outputs - outputs)

@@ -116,9 +116,8 @@ class SAC(TwinCriticsAgent):
             return tf.reduce_mean(value_loss(judged, wanted), axis=1) + penalties(*self._critics)
 
         if self.config.joined_pass:
-            return self._critic_optimizer._update(
-                joined_loss, (batch, next_actions, log_probs), phase, clock=clock.steps
-            ).metrics
+            examples = batch, next_actions, log_probs
+            return self._critic_optimizer._update(joined_loss, examples, phase, clock=clock.steps).metrics
         next_values = values(self._targets, batch.next_observations, next_actions, self._phases["target"])
         objective = self._regression(lambda batch: targets(batch, next_values, log_probs))
         metrics = self._critic_optimizer._update(objective, batch, phase, clock=clock.steps).metrics
@@ -136,11 +135,8 @@ class SAC(TwinCriticsAgent):
         gaussian = self._gaussian(features, phase)
         actions = tf.tanh(gaussian.mean)
         judged = tf.reduce_min(values(self._critics, features, actions, phase), axis=1)
-        return {
-            **gaussian._asdict(),
-            "actions": self._policy.actions.to_env_in_graph(actions),
-            "q_values": judged,
-        }, state
+        outputs = {"actions": self._policy.actions.to_env_in_graph(actions), "q_values": judged}
+        return gaussian._asdict() | outputs, state
 
     def _choose(self, features: Any, state: Any, mask: Any, noise: Any, phase: PhaseContext) -> tuple[tf.Tensor, Any]:
         return self._sample(features, 0.0 if noise is None else noise, phase)[0], state

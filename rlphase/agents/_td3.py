@@ -57,9 +57,8 @@ class TD3(TwinCriticsAgent):
 
     def _update(self, examples: Examples, clock: Clock) -> tuple[Metrics, None]:
         batch, phase = self._with_features(examples), self._phases["loss"]
-        metrics = self._critic_optimizer._update(
-            self._regression(self._bootstrap), batch, phase, clock=clock.steps
-        ).metrics
+        objective = self._regression(self._bootstrap)
+        metrics = self._critic_optimizer._update(objective, batch, phase, clock=clock.steps).metrics
         metrics |= self._when_actor_is_due(clock, lambda: self._update_actor(batch, clock), ("actor_loss",))
         self._synchronization._update(None, (), phase, clock=clock.steps)
         return metrics, None
@@ -82,11 +81,8 @@ class TD3(TwinCriticsAgent):
             )
             return objective(batch, phase) + penalties(self._actor)
 
-        return {
-            "actor_loss": self._actor_optimizer._update(loss, batch, self._phases["loss"], clock=clock.steps).metrics[
-                "loss"
-            ]
-        }
+        update = self._actor_optimizer._update(loss, batch, self._phases["loss"], clock=clock.steps)
+        return {"actor_loss": update.metrics["loss"]}
 
     def _noise(self, generator: np.random.Generator, rows: int) -> np.ndarray:
         return super()._noise(generator, rows) * np.float32(value_at(self.config.exploration_noise, self._steps))

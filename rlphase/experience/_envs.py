@@ -113,9 +113,8 @@ class SingleEnv:
             if outcome.ended:
                 return None
             sight = outcome.now
-        return (
-            sight if repr(self._env.unwrapped.np_random.bit_generator.state) == repr(episode["generator_now"]) else None
-        )
+        generator = self._env.unwrapped.np_random.bit_generator.state
+        return sight if repr(generator) == repr(episode["generator_now"]) else None
 
 
 class VectorEnv:

@@ -41,11 +41,8 @@ class Moments:
         return {"count": self.count, "mean": np.asarray(self.mean), "squares": np.asarray(self._squares)}
 
     def load(self, snapshot: dict[str, Any]) -> None:
-        self.count, self.mean, self._squares = (
-            snapshot["count"],
-            np.array(snapshot["mean"]),
-            np.array(snapshot["squares"]),
-        )
+        self.count = snapshot["count"]
+        self.mean, self._squares = np.array(snapshot["mean"]), np.array(snapshot["squares"])
 
 
 class Normalizer:

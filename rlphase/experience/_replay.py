@@ -43,7 +43,7 @@ class Replay:
         alpha: float | None = None,
     ) -> None:
         self.capacity, self._discount, self._n_step = capacity, np.float32(discount), n_step
-        self._frame_stack, self._window, self._alpha, self._mask_size = (frame_stack, window, alpha, actions.mask_size)
+        self._frame_stack, self._window, self._alpha, self._mask_size = frame_stack, window, alpha, actions.mask_size
         self._span = window + frame_stack - 1
         layout: dict[str, tuple[tuple[int, ...], Any]] = {
             **{f"observation_{i}": (leaf.shape, leaf.dtype) for i, leaf in enumerate(observations.leaves)},
@@ -109,7 +109,7 @@ class Replay:
             self._columns["mask"] = np.ones((self.capacity + 1, self._mask_size), bool)
         if "mask" in self._columns:
             self._columns["mask"][row] = True if sight.mask is None else sight.mask
-        self._previous[row], self._next[row], self._acted[row], self._terminated[row] = (previous, row, False, False)
+        self._previous[row], self._next[row], self._acted[row], self._terminated[row] = previous, row, False, False
         if chain:
             self._next[chain[-1] % self.capacity] = row
         chain.append(self._written)
@@ -241,7 +241,7 @@ class Replay:
     def load(self, snapshot: dict[str, Any] | None) -> None:
         """Takes over a snapshot, or becomes empty."""
         saved = snapshot or {"columns": {}, "top_priority": 1.0, "written": 0, "added": 0, "chains": []}
-        self._written, self.added, self._top_priority = (saved["written"], saved["added"], saved["top_priority"])
+        self._written, self.added, self._top_priority = saved["written"], saved["added"], saved["top_priority"]
         span = self._span
         self._chains: dict[int, collections.deque[int]] = collections.defaultdict(
             lambda: collections.deque(maxlen=span)

@@ -23,7 +23,7 @@ class Stepper:
 
     def __init__(self, env: Any, observations: Observations, actions: Actions, initial_state: list[np.ndarray]) -> None:
         kind = VectorEnv if isinstance(env, gym.vector.VectorEnv) else SingleEnv
-        self._envs, self._actions, self._initial_state = (kind(env, observations, actions), actions, initial_state)
+        self._envs, self._actions, self._initial_state = kind(env, observations, actions), actions, initial_state
         self._env, self._left_as, self._sound = env, "", False
         self.count = self._envs.count
         self.state = [np.repeat(leaf, self.count, axis=0) for leaf in initial_state]

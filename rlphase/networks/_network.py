@@ -138,7 +138,7 @@ def _scan(step: Callable[[Any, Any], tuple], state: Any, resets: tf.Tensor) -> t
     def body(time: tf.Tensor, stacks: list, leaves: list) -> tuple:
         *results, new = step(time, tf.nest.pack_sequence_as(state, leaves))
         stacks = [stack.write(time, x) for stack, x in zip(stacks, tf.nest.flatten(results))]
-        return (time + 1, stacks, [tf.ensure_shape(x, old.shape) for x, old in zip(tf.nest.flatten(new), leaves)])
+        return time + 1, stacks, [tf.ensure_shape(x, old.shape) for x, old in zip(tf.nest.flatten(new), leaves)]
 
     _, stacks, leaves = tf.while_loop(
         lambda time, *_: time < length,

@@ -48,7 +48,7 @@ def test_a_non_finite_contribution_is_rejected():
     agent, replaced = agent_with_state(), []
     team = _Team.__new__(_Team)
     team._ray = types.SimpleNamespace(get=lambda future: future, exceptions=None)
-    team._weights, team._rejected, team._replace = (Weights(agent), 0, lambda *arguments: replaced.append(arguments[0]))
+    team._weights, team._rejected, team._replace = Weights(agent), 0, lambda *arguments: replaced.append(arguments[0])
     start = team._weights.share()
     spoilt = contribution(agent, start, [(agent.networks["online"].weights[0], [np.nan] * 3)])
     with pytest.warns(UserWarning, match="rejected"):

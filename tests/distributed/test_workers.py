@@ -110,7 +110,7 @@ def test_on_a_cluster_of_two_nodes():
         if min(seen) < 0.5 < max(seen):
             raise rlphase.StopTraining
 
-    cluster, seen = (Cluster(initialize_head=True, head_node_args={"num_cpus": 1, "include_dashboard": False}), set())
+    cluster, seen = Cluster(initialize_head=True, head_node_args={"num_cpus": 1, "include_dashboard": False}), set()
     try:
         cluster.add_node(num_cpus=1)
         ray.init(address=cluster.address)

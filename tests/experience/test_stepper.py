@@ -29,7 +29,7 @@ def plain_loop(length, steps):
 
 
 def summary(t):
-    return (t.first, t.before.leaves[0].tolist(), t.reward, t.after.leaves[0].tolist(), t.terminated, t.state[0][0])
+    return t.first, t.before.leaves[0].tolist(), t.reward, t.after.leaves[0].tolist(), t.terminated, t.state[0][0]
 
 
 @pytest.mark.parametrize("autoreset", AutoresetMode)

@@ -193,6 +193,22 @@ def test_synchronization(mode):
     assert identical(everything(target), values(source.weights) + seeds)
 
 
+def test_adam_on_large_and_small_variables_of_mixed_dtypes(mode):
+    shapes, dtypes = [(3,), (200, 100), (), (2, 2)], [np.float32, np.float32, np.float64, np.float32]
+    slopes = [np.random.default_rng(0).normal(size=shape).astype(dtype) for shape, dtype in zip(shapes, dtypes)]
+    variables, optimizer = [tf.Variable(np.zeros_like(slope)) for slope in slopes], o.Adam(0.1, epsilon=1e-12)
+
+    def loss(*_):
+        return sum(tf.cast(tf.reduce_sum(v * slope), tf.float32) for v, slope in zip(variables, slopes))
+
+    step = compiled(lambda: optimizer.step(variables, loss), mode)
+    for _ in range(3):
+        step()
+    # Under a constant gradient, each of Adam's steps is the rate times its sign.
+    for variable, slope in zip(variables, slopes):
+        np.testing.assert_allclose(variable.numpy(), -0.3 * np.sign(slope), rtol=1e-4)
+
+
 def test_schedules_take_effect_without_a_new_trace():
     x, optimizer = tf.Variable(0.0), o.Clip(sgd(1.0), Linear(0.4, 0.1, 3))
     step = tf.function(lambda: optimizer.step([x], lambda *_: -x)[0], jit_compile=True)
