@@ -85,11 +85,8 @@ def variants():
     trainers += [trainer(capacity=10**6), trainer(capacity=10**6, prioritized=True)]
     plain, categorical, prioritized, *large = np.array([[seconds(each) for each in trainers] for _ in range(16)])[1:].T
     print(f"categorical {np.median(categorical / plain):.2f}x, prioritised {np.median(prioritized / plain):.2f}x")
-    print(
-        "ten times the replay: {:.2f}x, with priorities {:.2f}x".format(
-            *np.median(np.divide(large, [plain, prioritized]), axis=1)
-        )
-    )
+    uniformly, by_priority = np.median(np.divide(large, [plain, prioritized]), axis=1)
+    print(f"ten times the replay: {uniformly:.2f}x, with priorities {by_priority:.2f}x")
 
 
 def filled(steps):
