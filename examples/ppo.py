@@ -1,4 +1,4 @@
-"""PPO on eight envs. Try --env Pendulum-v1 too."""
+"""PPO on eight envs. Try --env Pendulum-v1 --steps 200000 too."""
 
 import common
 
@@ -10,9 +10,12 @@ from rlphase.schedules import Linear
 def make_agent(env, seed):
     spaces = env.observation_space, env.action_space
     if env.spec.id == "Pendulum-v1":  # Its returns are settled within a few dozen steps.
-        config = rlphase.PPOConfig(discount=0.9, normalize_observations=True)
         return rlphase.PPO(
-            *spaces, actor_optimizer=Adam(Linear(1e-3, 0.0, 120_000), clip_norm=0.5), config=config, seed=seed
+            *spaces,
+            torso=lambda: rlphase.networks.MLP((64, 64), activation="relu"),
+            actor_optimizer=Adam(Linear(1e-3, 0.0, 200_000), clip_norm=0.5),
+            config=rlphase.PPOConfig(discount=0.95, normalize_observations=True),
+            seed=seed,
         )
     return rlphase.PPO(*spaces, seed=seed)
 

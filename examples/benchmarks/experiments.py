@@ -118,7 +118,7 @@ EXPERIMENTS = {
     "ppo/Acrobot": Experiment(tuned.ppo, ACROBOT, 500_000, envs=16, published="-74"),
     "ppo/MountainCar": Experiment(tuned.ppo, MOUNTAIN_CAR, 1_000_000, envs=16, published="-110"),
     "ppo/LunarLander": Experiment(tuned.ppo, LANDER, 600_000, envs=16, published="242"),
-    "ppo/Pendulum": Experiment(ppo.make_agent, PENDULUM, 100_000, envs=8, published="-172"),
+    "ppo/Pendulum": Experiment(ppo.make_agent, PENDULUM, 200_000, envs=8, published="-172"),
     "trpo/CartPole": Experiment(default(rlphase.TRPO), CARTPOLE, 100_000, envs=8),
     "trpo/Acrobot": Experiment(default(rlphase.TRPO), ACROBOT, 200_000, envs=16),
     "sac/Pendulum": Experiment(sac.sac, PENDULUM, 12_000, published="-157"),

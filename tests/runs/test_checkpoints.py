@@ -199,3 +199,25 @@ def test_format_version_1_opens_whole(tmp_path):
     ) @ head + offset
     assert agent.predict(np.ones((1, 3)), phase=rlphase.EVAL)[0]["q_values"][0] == pytest.approx(expected, abs=1e-5)
     assert agent.train(Wander(), 1, progress=False)[-1]["updates"] == 9
+
+
+def version_1_imitator(name):
+    """GAIL over a learner of each other family, so that every kind of part is in a fixture."""
+    env, torso = env_for("SAC"), lambda: layers.Dense(2)
+    own = {"train_every": 8, "epochs": 1} if name == "PPO" else {"replay_capacity": 16, "warmup_steps": 8}
+    config = getattr(rlphase, f"{name}Config")(batch_size=4, compile="eager", **own)
+    learner = getattr(rlphase, name)(env.observation_space, env.action_space, torso=torso, config=config, seed=1)
+    shown = rlphase.Demonstrations.from_arrays([np.ones((2, 3))], [[0.25]], terminated=[True])
+    config = rlphase.GAILConfig(batch_size=4, updates_per_train=1, normalize_observations=True, compile="eager")
+    return rlphase.GAIL(learner, shown, torso=torso, config=config), env
+
+
+@pytest.mark.skipif(not rlphase._stack.KERAS_3, reason="it was written with Keras 3")
+@pytest.mark.filterwarnings("error:The agent is restored")
+@pytest.mark.parametrize("name", ["PPO", "SAC", "TD3"])
+def test_format_version_1_of_the_other_agents_opens_whole(name, tmp_path):
+    (agent, env), fixture = version_1_imitator(name), ROOT / f"tests/fixtures/version_1_{name.lower()}.ckpt"
+    agent.restore(fixture)
+    agent.save(tmp_path / "again")
+    assert (tmp_path / "again").read_bytes() == fixture.read_bytes()
+    assert agent.train(env, 5, progress=False)[-1]["steps"] == 16
