@@ -163,8 +163,9 @@ def build_optimizer(optimizer: Any, variables: Sequence[Any]) -> None:
 
 
 def optimizer_variables(optimizer: Any) -> list[tf.Variable]:
-    variables = optimizer.variables
-    return [raw(variable) for variable in (variables if isinstance(variables, list) else variables())]
+    """Its slots and counters. Keras 3 also lists the rate, which is a setting: a checkpoint must not undo it."""
+    variables, rate = optimizer.variables, getattr(optimizer, "_learning_rate", None)
+    return [raw(each) for each in (variables if isinstance(variables, list) else variables()) if each is not rate]
 
 
 def inside_xla() -> bool:

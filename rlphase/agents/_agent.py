@@ -280,6 +280,13 @@ class Agent:
             optimizer.check()
         return {"skipped_updates": sum(optimizer.skipped for optimizer in self._optimizers.values())}
 
+    def _reseed(self, seed: int) -> None:
+        """Sets the agent on a course of its own from here: its exploration, draws, noise and episodes."""
+        self.seed, self._episode = seed, None
+        noise, self._generator, self._act_generator = np.random.default_rng([seed, self._family]).spawn(3)
+        for variable in (each for network in self.networks.values() for each in _stack.seeds(network)):
+            variable.assign(noise.integers(2**31, size=tuple(variable.shape)).astype(variable.dtype.as_numpy_dtype))
+
     def _serve(self, name: str, optimizer: Any, variables: Sequence[Any], *, has_kl: bool = False) -> Optimizer:
         optimizer = as_optimizer(optimizer)
         optimizer._check_kl(has_kl, f"the loss that {type(self).__name__} gives its {name}")

@@ -12,6 +12,7 @@ from rlphase.agents._dqn import DQN, DQNConfig
 from rlphase.experience._stepper import Stepper
 from rlphase.experience._transitions import Batch, Relabel
 from rlphase.objectives import categorical_loss, project
+from rlphase.runs._checkpoints import Contents
 from rlphase.runs._run import Report
 
 _TOLERATED_SHARE, _TOLERATED_UPDATES = 0.05, 100
@@ -66,6 +67,11 @@ class CategoricalDQN(DQN):
         slack = 1e-4 * (self.config.v_max - self.config.v_min)
         outside = (targets < self.config.v_min - slack) | (targets > self.config.v_max + slack)
         return {"outside_support": tf.reduce_mean(tf.cast(outside, tf.float32))}
+
+    def _contents(self) -> Contents:
+        contents = super()._contents()
+        contents.identity["v_min and v_max"] = [float(self.config.v_min), float(self.config.v_max)]
+        return contents
 
     def _learn(self, stepper: Stepper | None, generator: np.random.Generator, relabel: Relabel | None) -> list[Report]:
         reports = super()._learn(stepper, generator, relabel)

@@ -15,7 +15,7 @@ class Config:
     compile: str = "auto"
     """"xla", "graph" or "eager". "auto" is XLA, or graph mode with a warning if XLA cannot compile a layer."""
     normalize_observations: bool = False
-    """Standardise each Box but uint8 ones by running statistics, which are saved and exported."""
+    """Standardise each Box but uint8 images by running statistics, which are saved and exported."""
 
     def __post_init__(self) -> None:
         if self.phases is not None:

@@ -302,7 +302,7 @@ class GAIL(Agent):
 
     def _contents(self) -> _checkpoints.Contents:
         contents, learners = super()._contents(), self._learner._contents()
-        contents.identity["learner"] = learners.identity["agent"]
+        contents.identity = learners.identity | contents.identity | {"learner": learners.identity["agent"]}
         contents.variables = (
             learners.variables | contents.variables | {"discriminator_normalizer": self._normalizer.variables}
         )

@@ -62,6 +62,7 @@ class SAC(TwinCriticsAgent):
 
     _config_type = SACConfig
     _outputs_per_action = 2
+    _actor_metrics = ("actor_loss", "entropy")
 
     def _choose_phases(self) -> dict[str, PhaseContext]:
         target = {} if self.config.joined_pass else {"target": EVAL}
@@ -97,7 +98,7 @@ class SAC(TwinCriticsAgent):
             self._temperature_optimizer._update(lambda *_: self._log_temperature * excess, (), phase, clock=clock.steps)
             return {"actor_loss": loss, "entropy": entropy}
 
-        metrics |= self._when_actor_is_due(clock, update_actor, ("actor_loss", "entropy"))
+        metrics |= self._when_actor_is_due(clock, update_actor)
         return metrics | {"temperature": temperature}, None
 
     def _update_critics(self, batch: Examples, temperature: tf.Tensor, clock: Clock) -> Metrics:

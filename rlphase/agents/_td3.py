@@ -45,6 +45,7 @@ class TD3(TwinCriticsAgent):
 
     _config_type = TD3Config
     _outputs_per_action = 1
+    _actor_metrics = ("actor_loss",)
 
     def _choose_phases(self) -> dict[str, PhaseContext]:
         return resolve_phases(
@@ -59,7 +60,7 @@ class TD3(TwinCriticsAgent):
         batch, phase = self._with_features(examples), self._phases["loss"]
         objective = self._regression(self._bootstrap)
         metrics = self._critic_optimizer._update(objective, batch, phase, clock=clock.steps).metrics
-        metrics |= self._when_actor_is_due(clock, lambda: self._update_actor(batch, clock), ("actor_loss",))
+        metrics |= self._when_actor_is_due(clock, lambda: self._update_actor(batch, clock))
         self._synchronization._update(None, (), phase, clock=clock.steps)
         return metrics, None
 

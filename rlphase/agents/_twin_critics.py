@@ -12,6 +12,7 @@ from rlphase.agents._config import config_or_default
 from rlphase.agents._off_policy import Clock, OffPolicyAgent, OffPolicyConfig
 from rlphase.agents._policy import Policy
 from rlphase.experience._replay import Replay
+from rlphase.experience._stepper import Stepper
 from rlphase.experience._transitions import Relabel
 from rlphase.networks import MLP, Network
 from rlphase.networks._audit import ROWS, pair
@@ -21,6 +22,7 @@ from rlphase.networks._network import has_state, penalties
 from rlphase.objectives import Objective, Value
 from rlphase.optimizers import Adam
 from rlphase.phase import PhaseContext
+from rlphase.runs._run import Report
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -46,6 +48,7 @@ class Examples(NamedTuple):
 class TwinCriticsAgent(OffPolicyAgent):
     _config_type: type
     _outputs_per_action: int
+    _actor_metrics: tuple[str, ...]
 
     def __init__(
         self,
@@ -140,16 +143,23 @@ class TwinCriticsAgent(OffPolicyAgent):
         phase = self._phases["critic_in_actor_loss"]
         return phase if actor_phase.fresh_noise else phase.probe()
 
-    def _when_actor_is_due(self, clock: Clock, update: Callable[[], Metrics], names: tuple[str, ...]) -> Metrics:
+    def _when_actor_is_due(self, clock: Clock, update: Callable[[], Metrics]) -> Metrics:
         delay = self.config.policy_delay
         if delay == 1:
             return update()
-        # Scaled, so that their mean over all updates is their mean over those of the actor.
-        return tf.cond(
-            (clock.updates + 1) % delay == 0,
-            lambda: {name: delay * value for name, value in update().items()},
-            lambda: dict.fromkeys(names, tf.constant(0.0)),
-        )
+        due = (clock.updates + 1) % delay == 0
+        return tf.cond(due, update, lambda: dict.fromkeys(self._actor_metrics, tf.constant(0.0)))
+
+    def _learn(self, stepper: Stepper | None, generator: np.random.Generator, relabel: Relabel | None) -> list[Report]:
+        """Reports the actor's metrics apart, as means over its own updates."""
+        done, delay, reports = self._updates, self.config.policy_delay, []
+        for count, metrics in super()._learn(stepper, generator, relabel):
+            sums = {name: count * metrics.pop(name) for name in self._actor_metrics}
+            reports.append((count, metrics))
+            if own := (done + count) // delay - done // delay:
+                reports.append((own, {name: total / own for name, total in sums.items()}))
+            done += count
+        return reports
 
     def _initial_state(self, batch_size: Any) -> Any:
         return ()

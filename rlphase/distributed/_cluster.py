@@ -19,12 +19,16 @@ def connected() -> Iterator[Any]:
     if ray.is_initialized():
         yield ray
         return
+    # While Ray allows clusters, it swaps 127.0.0.1 for the outward address. This process read that at import.
+    constants = ray._private.ray_constants
+    allowed, constants.ENABLE_RAY_CLUSTER = constants.ENABLE_RAY_CLUSTER, False
     os.environ.update(unset)
     try:
         ray.init(address="local", include_dashboard=False, _node_ip_address="127.0.0.1", logging_level="warning")
         yield ray
     finally:
         ray.shutdown()
+        constants.ENABLE_RAY_CLUSTER = allowed
         for name in unset:
             del os.environ[name]
 

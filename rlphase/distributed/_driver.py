@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import secrets
 import warnings
 from collections.abc import Callable
 from typing import Any
@@ -18,7 +19,7 @@ from rlphase.runs._run import Options, Run
 
 _MOST_DEATHS_IN_A_ROW = 3
 _LONGEST_TURN = 10_000
-"""Steps, so that a long warm-up shows progress too."""
+"""Steps, so that a long warm-up shows progress too. PPO has none, and must not get new weights in mid-round."""
 
 
 def train(
@@ -28,7 +29,7 @@ def train(
     steps: int,
     *,
     exchange_every: int = 16,
-    seed: int = 0,
+    seed: int | None = None,
     **options: Any,
 ) -> Any:
     """Trains a DQN, CategoricalDQN or PPO with several workers, and returns it.
@@ -39,11 +40,12 @@ def train(
         workers: how many processes collect and learn.
         steps: env steps, summed over the workers.
         exchange_every: a worker's updates between two exchanges. PPO exchanges only after whole rounds.
-        seed: the returned agent's, from which the workers' are drawn.
+        seed: the returned agent's, from which the workers' are drawn. By default it is random.
         **options: the keyword arguments of `agent.train`. To keep the history, append to a list in a callback.
     """
     check_count("workers", workers)
     check_count("exchange_every", exchange_every)
+    seed = secrets.randbits(31) if seed is None else seed
     check_count("seed", seed, minimum=0)
     for name, factory, example in (
         ("make_agent", make_agent, "lambda seed: rlphase.DQN(..., seed=seed)"),
@@ -57,13 +59,9 @@ def train(
             f"Workers can train a DQN, CategoricalDQN or PPO, but make_agent gave a {type(agent).__name__}. "
             "Use its own `train`."
         )
-    if agent.seed != seed:
-        raise ValueError(
-            "make_agent must pass the seed that it is given on to the agent, or all workers would explore alike."
-        )
     with connected() as ray, Run(agent, settings).running() as run:
         if run.goes_on():
-            with contextlib.closing(_Team(ray, agent, make_agent, make_env, workers, exchange_every)) as team:
+            with contextlib.closing(_Team(ray, agent, (make_agent, make_env), workers, exchange_every, seed)) as team:
                 team.work(run)
     return agent
 
@@ -79,11 +77,11 @@ class _Turn:
 class _Team:
     """A turn's result is taken in when it arrives here, in one thread: so once, or not at all."""
 
-    def __init__(self, ray: Any, agent: Any, make_agent: Any, make_env: Any, workers: int, exchange_every: int) -> None:
-        self._ray, self._agent, self._factories = ray, agent, (make_agent, make_env)
+    def __init__(self, ray: Any, agent: Any, factories: tuple, workers: int, exchange_every: int, seed: int) -> None:
+        self._ray, self._agent, self._factories = ray, agent, factories
         self._size, self._exchange_every = workers, exchange_every
         self._class, self._weights = worker_class(ray, workers), Weights(agent)
-        self._seeds = np.random.default_rng([agent.seed, agent.steps])
+        self._seeds = np.random.default_rng([seed, agent.steps])
         self._workers: list[Any] = []
         self._turns: dict[Any, _Turn] = {}
         self._rejected = 0
@@ -94,7 +92,9 @@ class _Team:
 
     def _hand_out(self, worker: Any, run: Run, deaths: int = 0) -> None:
         start = self._weights.share()
-        future = worker.turn.remote(start, self._exchange_every, min(run.end - start.steps, _LONGEST_TURN))
+        left = run.end - start.steps
+        most_steps = left if isinstance(self._agent, PPO) else min(left, _LONGEST_TURN)
+        future = worker.turn.remote(start, self._exchange_every, most_steps)
         self._turns[future] = _Turn(worker, start, deaths)
 
     def work(self, run: Run) -> None:

@@ -31,6 +31,8 @@ class Contribution(NamedTuple):
     """Of this turn's observations alone."""
     steps: int
     updates: int
+    skipped: dict[str, int]
+    """By each optimizer."""
     reports: list[Report]
     returns: list[float]
     masked: bool
@@ -97,3 +99,5 @@ class Weights:
         agent._policy.masked |= contribution.masked
         agent._steps += contribution.steps
         agent._updates += contribution.updates
+        for name, count in contribution.skipped.items():
+            agent._optimizers[name]._count_skipped(count)

@@ -20,6 +20,8 @@ class Worker:
 
     def _start(self, shared: Shared) -> Stepper:
         self._agent, self._env = self._make_agent(self._seed), self._make_env()
+        if self._agent.seed != self._seed:  # The factory dropped the seed, or restored a checkpoint over it.
+            self._agent._reseed(self._seed)
         self._agent._check_env(self._env)
         self._weights = Weights(self._agent)
         self._weights.adopt(shared)
@@ -33,16 +35,20 @@ class Worker:
         self._weights.adopt(shared)
         seen = {index: Moments(own.mean.shape) for index, own in agent._policy.normalizer.moments.items()}
         reports: list[Report] = []
-        first_update, stepper.plan = agent.updates, None
+        first_update, skipped, stepper.plan = agent.updates, self._skipped(), None
         while agent.updates - first_update < updates and agent.steps - shared.steps < most_steps:
             for index, moments in seen.items():
                 moments.add_many(np.array([sight.leaves[index] for sight in stepper.sights], np.float64))
             reports += agent._step_and_learn(stepper)
         returns, stepper.returns = stepper.returns, []
         steps, made = agent.steps - shared.steps, agent.updates - first_update
+        skipped = {name: count - skipped[name] for name, count in self._skipped().items()}
         return Contribution(
-            self._weights.read(), list(seen.values()), steps, made, reports, returns, agent._policy.masked
+            self._weights.read(), list(seen.values()), steps, made, skipped, reports, returns, agent._policy.masked
         )
+
+    def _skipped(self) -> dict[str, int]:
+        return {name: optimizer.skipped for name, optimizer in self._agent._optimizers.items()}
 
     def close(self) -> None:
         if self._stepper is not None:

@@ -43,8 +43,11 @@ def check_env(env: Any, observation_space: Any = None, action_space: Any = None,
 def step_limit(env: Any) -> int | None:
     """The length at which the env times out, if it says."""
     base = env.unwrapped
-    spec = base.get_attr("spec")[0] if hasattr(base, "get_attr") else env.spec
-    return getattr(spec, "max_episode_steps", None) or _wrapper_attribute(env, "_max_episode_steps")
+    if not hasattr(base, "get_attr"):
+        return getattr(env.spec, "max_episode_steps", None) or _wrapper_attribute(env, "_max_episode_steps")
+    # Ask first: a missing attribute would end the processes of an async env.
+    limited = base.call("has_wrapper_attr", "_max_episode_steps")
+    return base.get_attr("_max_episode_steps")[0] if all(limited) else None
 
 
 def _wrapper_attribute(env: Any, name: str) -> Any:

@@ -12,8 +12,14 @@ from rlphase.experience._transitions import Steps
 from rlphase.spaces import Actions, Observations
 
 
+def _stacked(rows: Any) -> Any:
+    """Joins what was taken for the entries of a Tuple when no space was at hand."""
+    return np.stack([_stacked(entry) for entry in rows], axis=1) if isinstance(rows, tuple) else rows
+
+
 def _without_unit_axes(rows: Any, space: Any) -> Any:
     """Lets `(N, 1)` columns stand for `(N,)`, and the reverse."""
+    rows = _stacked(rows)
     fits = isinstance(rows, np.ndarray) and [n for n in rows.shape[1:] if n != 1] == [n for n in space.shape if n != 1]
     return rows.reshape(len(rows), *space.shape) if fits else rows
 

@@ -46,7 +46,7 @@ class Moments:
 
 
 class Normalizer:
-    """Standardises each Box of an observation, except uint8 ones, which are taken for images.
+    """Standardises each Box of an observation, except images: uint8 ones with two axes or more.
 
     Networks see new statistics only after `publish`, so an agent can keep them fixed through a round.
     """
@@ -55,7 +55,7 @@ class Normalizer:
         self.moments = {
             index: Moments(space.shape)
             for index, space in enumerate(observations.leaves)
-            if enabled and isinstance(space, spaces.Box) and space.dtype != np.uint8
+            if enabled and isinstance(space, spaces.Box) and (space.dtype != np.uint8 or len(space.shape) < 2)
         }
         self._published = {
             index: tf.Variable(np.stack([moments.mean, moments.mean + 1]), dtype=tf.float32, trainable=False)

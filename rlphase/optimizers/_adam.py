@@ -8,7 +8,7 @@ import tensorflow as tf
 from rlphase._checks import check_number
 from rlphase.optimizers._optimizer import Optimizer
 from rlphase.optimizers._problem import Outcome, Problem, Task
-from rlphase.optimizers._variables import Served, Tensors, read, scaled, subtracted
+from rlphase.optimizers._variables import Served, Tensors, read, scaled
 from rlphase.optimizers._vectors import Unpacked, pack
 from rlphase.schedules import Rate, check_rate
 
@@ -70,7 +70,8 @@ class Adam(Optimizer):
         packed = [mean / (tf.sqrt(square) + self._epsilon) for mean, square in zip(scaled(means, -size), squares)]
         step: Tensors = Unpacked(packed, problem.variables)
         if self._weight_decay:
-            step = subtracted(step, scaled(read(problem.variables), rate * task.rate(self._weight_decay)))
+            decay = scaled(read(problem.variables), rate * task.rate(self._weight_decay))
+            step = [entry - less if used else entry for entry, less, used in zip(step, decay, problem._has_gradient)]
         step = _constrained(step, task.served.only_trainable(task.served.given))
         return problem._outcome(step, finite)._replace(meant=rate > 0)
 

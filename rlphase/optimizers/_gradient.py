@@ -29,6 +29,11 @@ class Gradient(Optimizer):
                 f"Expected an optimizer from rlphase.optimizers or Keras, got {keras_optimizer!r}. "
                 "Pass an instance, such as rlphase.optimizers.Adam(1e-3)."
             )
+        if hasattr(keras_optimizer, "inner_optimizer") or getattr(keras_optimizer, "loss_scale_factor", None):
+            raise ValueError(
+                "This Keras optimizer expects a scaled loss, and would shrink every step. Leave out loss scaling; "
+                "mixed_bfloat16 needs none."
+            )
         if isinstance(rate := keras_optimizer.get_config().get("learning_rate"), float):
             check_number("learning_rate", rate, 0.0)
         if clip_norm is not None:

@@ -40,6 +40,13 @@ class Optimizer:
     _warned: frozenset[int] = frozenset()
     _looked_at = 0
 
+    def __init_subclass__(cls) -> None:
+        if "compute_step" in vars(cls) and cls._run is not Optimizer._run:
+            raise TypeError(
+                f"{cls.__name__} overrides compute_step, which its base class never calls. "
+                "Subclass rlphase.optimizers.Optimizer itself."
+            )
+
     def compute_step(self, problem: Problem) -> Sequence[tf.Tensor]:
         """What to add to each of `problem.variables`."""
         raise NotImplementedError(f"{type(self).__name__} must define compute_step(self, problem).")
@@ -79,6 +86,12 @@ class Optimizer:
         if self._served is None:
             return
         counters = self._counters.numpy()
+        if changed := self._served.newly_frozen_or_thawed():
+            warnings.warn(
+                f"`trainable` of {', '.join(changed)} has changed, but an optimizer keeps to what it was at the "
+                "start. Set it inside the network's factory, and build a new agent or optimizer.",
+                stacklevel=2,
+            )
         if counters[_MOVES] // IDLE_UPDATES != self._looked_at // IDLE_UPDATES:
             self._look_for_dead_variables(self._served, int(counters[_MOVES]))
         if (skips := counters[_SKIPS_IN_A_ROW]) >= MOST_SKIPS_IN_A_ROW:
@@ -88,6 +101,11 @@ class Optimizer:
                 "Look at the scale of rewards and observations, the learning rate, and any log, root or "
                 'division in the network or loss. compile="eager" lets a debugger in.'
             )
+
+    def _count_skipped(self, count: int) -> None:
+        """Adds steps that a copy of this optimizer skipped elsewhere."""
+        if count:
+            self._counters[_SKIPPED].assign(self.skipped + count)
 
     def _look_for_dead_variables(self, served: Served, moves: int) -> None:
         """Compares checksums now and then, which costs the compiled step nothing."""
@@ -102,7 +120,7 @@ class Optimizer:
         if dead:
             warnings.warn(
                 f"{', '.join(dead)} has not moved in {IDLE_UPDATES} updates in a row. Look for dead or saturated "
-                "units, a stopped gradient or a rate too small; or freeze it with trainable=False.",
+                "units, a stopped gradient or a rate too small; or build it with trainable=False.",
                 stacklevel=3,
             )
 
@@ -147,7 +165,8 @@ class Optimizer:
         if outcome.finite is not True:
             write(state, choose(outcome.finite, read(state), kept))
         self._counters.assign(_counted(counters, outcome.finite, outcome.meant), read_value=False)
-        metrics = {"loss": outcome.loss, "gradient_norm": outcome.gradient_norm, "update_norm": norm(outcome.step)}
+        moved = tf.where(outcome.finite, norm(outcome.step), 0.0)
+        metrics = {"loss": outcome.loss, "gradient_norm": outcome.gradient_norm, "update_norm": moved}
         return Update(subtracted(read(served.all), before), metrics)
 
     def _run(self, task: Task) -> Outcome:

@@ -27,12 +27,18 @@ class Served:
             for given, raw in zip(self.given, self.all)
         ]
         self.trainable = self.only_trainable(self.all)
+        self._flags = [bool(given.trainable) for given in self.given]
         self.seeds = _distinct([seed for network in networks for seed in _stack.seeds(network)])
         weights = [_stack.raw(weight) for network in networks for weight in network.weights]
         self.touched = _distinct([*self.all, *weights, *self.seeds])
 
     def only_trainable(self, entries: Sequence[Any]) -> list[Any]:
         return [entry for entry, trainable in zip(entries, self.is_trainable) if trainable]
+
+    def newly_frozen_or_thawed(self) -> list[str]:
+        """The names of the variables whose `trainable` has changed since the last look."""
+        before, self._flags = self._flags, [bool(given.trainable) for given in self.given]
+        return [repr(_stack.variable_name(v)) for v, old, new in zip(self.given, before, self._flags) if old != new]
 
     def zero_step(self) -> Tensors:
         return [tf.zeros(variable.shape, variable.dtype) for variable in self.trainable]

@@ -1,3 +1,5 @@
+import contextlib
+
 import gymnasium as gym
 import numpy as np
 import pytest
@@ -6,7 +8,10 @@ from gymnasium import spaces
 
 import rlphase
 from rlphase import Demonstrations
+from rlphase.experience._envs import step_limit
+from rlphase.experience._normalizer import Normalizer
 from rlphase.optimizers import Adam
+from rlphase.spaces import Observations
 from tests.kit import AGENTS, TWO, Wander, agent_values, env_for, everything, identical, layers, small
 
 pytestmark = pytest.mark.filterwarnings("ignore:Dropout and noise in the actor")
@@ -130,3 +135,21 @@ def test_an_expert_who_leaves_and_one_who_stays_are_both_imitated(action, length
     agent = rlphase.GAIL(learner, Demonstrations.record(lambda _: action, env, 4), config=config)
     agent.train(env, 1024, progress=False)
     assert rlphase.evaluate(agent, env, 2).lengths.tolist() == [length, length]
+
+
+def test_a_tuple_for_each_step_is_a_row_of_a_box():
+    rows = [(0.0, 1.0, 2.0), (10.0, 11.0, 12.0), (20.0, 21.0, 22.0)]
+    agent = small("GAIL", learner=small("PPO", torso=plain), shown=Demonstrations.from_arrays([rows], [[0, 1]]))
+    assert agent._expert._seen[0].tolist() == list(map(list, rows))
+
+
+@pytest.mark.parametrize("vector", [gym.vector.SyncVectorEnv, gym.vector.AsyncVectorEnv])
+def test_the_step_limit_is_found_inside_a_vector_env(vector):
+    for make_env, limit in ((lambda: gym.wrappers.TimeLimit(StayOrLeave(), 50), 50), (StayOrLeave, None)):
+        with contextlib.closing(vector([make_env] * 2)) as env:
+            assert step_limit(env) == limit
+
+
+def test_bytes_are_standardised_unless_they_are_an_image():
+    space = spaces.Tuple([spaces.Box(0, 255, (128,), np.uint8), spaces.Box(0, 255, (8, 8), np.uint8)])
+    assert list(Normalizer(Observations(space), True).moments) == [0]

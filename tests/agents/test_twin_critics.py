@@ -73,3 +73,15 @@ def test_the_best_action_is_learned_within_uneven_bounds(name):
     )
     agent.train(env, 400, progress=False)
     assert 0.7 < agent.act(0)[0][0] <= 1
+
+
+def test_a_delayed_actor_reports_only_its_own_updates():
+    def entropies(**settings):
+        frozen = Adam(0.0)
+        agent = small("SAC", torso=list, actor_optimizer=frozen, settings={"train_every": 1, **settings})
+        for _ in range(11):
+            agent.observe(np.ones(3), agent.action_space.low, 0.0, np.ones(3), terminated=False)
+            yield agent.update().get("entropy")
+
+    every, delayed = list(entropies()), list(entropies(policy_delay=3))
+    assert delayed[:10] == [None] * 10 and delayed[10] == pytest.approx(every[10])

@@ -315,3 +315,22 @@ def test_bad_input_names_the_cause_and_changes_nothing():
         with pytest.raises(ValueError, match=words):
             attempt()
         assert identical(everything(net), before)
+
+
+def test_weight_decay_passes_over_a_variable_without_a_gradient():
+    used, unused = tf.Variable(1.0), tf.Variable(1.0)
+    o.Adam(0.1, weight_decay=0.5).step([used, unused], lambda *_: used * 1)
+    assert [used.numpy(), unused.numpy()] == pytest.approx([1 - 0.1 - 0.05, 1.0], abs=1e-5)
+
+
+def test_what_would_be_ignored_is_refused_or_warned_of():
+    with pytest.raises(ValueError, match="loss scaling"):
+        o.Gradient(keras.mixed_precision.LossScaleOptimizer(keras.optimizers.SGD()))
+    with pytest.raises(TypeError, match="never calls"):
+        type("Mine", (o.Adam,), {"compute_step": lambda self, problem: []})
+    dense, optimizer = layers.Dense(1), sgd(0.1)
+    net = built([dense])
+    optimizer.step(net.weights, lambda _, phase: net(X, phase=phase)[0])
+    dense.trainable = False
+    with pytest.warns(UserWarning, match="`trainable` of .*kernel"):
+        optimizer.check()

@@ -3,6 +3,7 @@ import os
 import tracemalloc
 
 import gymnasium as gym
+import keras
 import numpy as np
 import pytest
 from gymnasium import spaces
@@ -221,3 +222,16 @@ def test_format_version_1_of_the_other_agents_opens_whole(name, tmp_path):
     agent.save(tmp_path / "again")
     assert (tmp_path / "again").read_bytes() == fixture.read_bytes()
     assert agent.train(env, 5, progress=False)[-1]["steps"] == 16
+
+
+def test_a_new_rate_for_a_keras_optimizer_survives_a_restore(tmp_path):
+    small("DQN", optimizer=keras.optimizers.Adam(0.5)).save(tmp_path / "old")
+    small("DQN", optimizer=(optimizer := keras.optimizers.Adam(0.25))).restore(tmp_path / "old")
+    assert float(optimizer.learning_rate) == 0.25
+
+
+@pytest.mark.parametrize("wrap", [lambda agent: agent, lambda agent: small("GAIL", learner=agent)])
+def test_another_support_is_refused(wrap, tmp_path):
+    wrap(small("CategoricalDQN")).save(tmp_path / "old")
+    with pytest.raises(ValueError, match="v_min and v_max"):
+        wrap(small("CategoricalDQN", settings={"v_max": 500.0})).restore(tmp_path / "old")
