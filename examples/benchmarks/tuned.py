@@ -27,7 +27,11 @@ Q_LEARNING = {
         "updates_per_train": 16,
     },
 }
-SUPPORT = {"Acrobot-v1": {"v_min": -100.0, "v_max": 0.0}, "MountainCar-v0": {"v_min": -50.0, "v_max": 0.0}}
+CATEGORICAL = {
+    "Acrobot-v1": {"v_min": -100.0, "v_max": 0.0},
+    # Values start at the middle of the support. Only if that lies far above the truth does the agent explore.
+    "MountainCar-v0": {"discount": 0.99, "n_step": 8, "epsilon": Linear(1.0, 0.02, 5000)},
+}
 
 PPO = {
     "Acrobot-v1": {"rate": Linear(3e-4, 0.0, 500_000), "normalize_observations": True},
@@ -66,7 +70,7 @@ def dqn(env, seed):
 
 
 def categorical_dqn(env, seed):
-    settings = Q_LEARNING[env.spec.id] | SUPPORT[env.spec.id]
+    settings = Q_LEARNING[env.spec.id] | CATEGORICAL[env.spec.id]
     return q_learner(rlphase.CategoricalDQN, rlphase.CategoricalDQNConfig, env, seed, **settings)
 
 
