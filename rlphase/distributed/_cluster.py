@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import sys
 from collections.abc import Iterator
 from typing import Any
 
@@ -24,7 +25,14 @@ def connected() -> Iterator[Any]:
     allowed, constants.ENABLE_RAY_CLUSTER = constants.ENABLE_RAY_CLUSTER, False
     os.environ.update(unset)
     try:
-        ray.init(address="local", include_dashboard=False, _node_ip_address="127.0.0.1", logging_level="warning")
+        ray.init(
+            address="local",
+            include_dashboard=False,
+            _node_ip_address="127.0.0.1",
+            logging_level="warning",
+            # So that the workers can import whatever this process can.
+            runtime_env={"env_vars": {"PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path))}},
+        )
         yield ray
     finally:
         ray.shutdown()

@@ -1,6 +1,7 @@
 """Real Ray. It probes cloud metadata addresses by itself, so these run only where there is just loopback."""
 
 import fcntl
+import importlib
 import os
 import signal
 import time
@@ -53,8 +54,12 @@ def one_ray_at_a_time(monkeypatch):
         yield
 
 
-def test_a_killed_worker_is_replaced_and_nothing_is_left_running(tmp_path):
+def test_a_killed_worker_is_replaced_and_nothing_is_left_running(tmp_path, monkeypatch):
+    (tmp_path / "only_on_my_path.py").touch()
+    monkeypatch.syspath_prepend(tmp_path)
+
     def make_env():
+        importlib.import_module("only_on_my_path")
         (tmp_path / f"{os.getpid()}.pid").touch()
         return shifted()
 
