@@ -114,6 +114,8 @@ EXPERIMENTS = {
     "categorical/CartPole": Experiment(categorical_dqn.make_agent, CARTPOLE, 50_000, envs=8, seeds=10, published="481"),
     "categorical/Acrobot": Experiment(tuned.categorical_dqn, ACROBOT, 100_000, envs=16, published="-88"),
     "categorical/MountainCar": Experiment(tuned.categorical_dqn, MOUNTAIN_CAR, 60_000, envs=4, published="-166"),
+    "dqn-defaults/Acrobot": Experiment(dqn.make_agent, ACROBOT, 100_000),
+    "categorical-defaults/Acrobot": Experiment(categorical_dqn.make_agent, ACROBOT, 100_000, envs=8),
     "ppo/CartPole": Experiment(ppo.make_agent, CARTPOLE, 100_000, envs=8, published="500"),
     "ppo/Acrobot": Experiment(tuned.ppo, ACROBOT, 500_000, envs=16, published="-74"),
     "ppo/MountainCar": Experiment(tuned.ppo, MOUNTAIN_CAR, 1_000_000, envs=16, published="-110"),
