@@ -10,6 +10,7 @@ from rlphase.agents._agent import Agent
 from rlphase.experience._normalizer import Moments
 from rlphase.networks._scope import keeps_statistics
 from rlphase.optimizers import Synchronization
+from rlphase.optimizers._optimizer import count_skipped
 from rlphase.optimizers._shared import blend
 from rlphase.runs._run import Report
 
@@ -100,4 +101,4 @@ class Weights:
         agent._steps += contribution.steps
         agent._updates += contribution.updates
         for name, count in contribution.skipped.items():
-            agent._optimizers[name]._count_skipped(count)
+            count_skipped(agent._optimizers[name], count)

@@ -2,7 +2,7 @@
 
 import warnings
 import zlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import tensorflow as tf
@@ -27,6 +27,8 @@ class NonFiniteError(FloatingPointError):
 
 
 class Update(NamedTuple):
+    """What `Optimizer.update` did: a delta for each variable; and `loss`, `gradient_norm` and `update_norm`."""
+
     deltas: Tensors
     metrics: Metrics
 
@@ -37,6 +39,7 @@ class Optimizer:
     _needs_objective = True
     _needs_kl = False
     _served: Served | None = None
+    _agent_clock: Callable[[], tf.Tensor] | None = None
     _warned: frozenset[int] = frozenset()
     _looked_at = 0
 
@@ -65,13 +68,40 @@ class Optimizer:
             batch: a nest of `[B, ...]` arrays.
             phase: the phase of the pass that the step learns from.
         """
-        return self._call(variables, objective, batch, phase, keep=True)
+        return self._call(variables, objective, batch, phase, keep=True).deltas
 
     def propose(
         self, variables: Sequence[Any], objective: Any = None, batch: Any = (), *, phase: PhaseContext = TRAIN
     ) -> Tensors:
         """Like `step`, but `variables` keep their values. Slots and seeds advance."""
-        return self._call(variables, objective, batch, phase, keep=False)
+        return self._call(variables, objective, batch, phase, keep=False).deltas
+
+    def update(
+        self,
+        objective: Any = None,
+        batch: Any = (),
+        *,
+        phase: PhaseContext = TRAIN,
+        variables: Sequence[Any] | None = None,
+        clock: Any = None,
+        reference: Any = None,
+    ) -> Update:
+        """Like `step`, but returns `deltas` and `metrics`.
+
+        Args:
+            objective: `objective(batch, phase)` gives a scalar or a loss per example.
+            batch: a nest of `[B, ...]` arrays.
+            phase: the phase of the pass that the step learns from.
+            variables: as in `step`. Leave them out for an optimizer that `Agent.add_optimizer` gave.
+            clock: the step that schedules are read at. By default the agent's steps, or else this optimizer's calls.
+            reference: what the objective's `reference` gave earlier, such as the policy at the start of a round.
+        """
+        if self._agent_clock is not None and variables is None:
+            check_phase(phase)
+            return self._update(objective, batch, phase, self._agent_clock() if clock is None else clock, reference)
+        if variables is None:
+            raise TypeError("This optimizer belongs to no agent, so `update` needs variables=network.weights.")
+        return self._call(variables, objective, batch, phase, clock, reference, keep=True)
 
     @property
     def skipped(self) -> int:
@@ -102,11 +132,6 @@ class Optimizer:
                 'division in the network or loss. compile="eager" lets a debugger in.'
             )
 
-    def _count_skipped(self, count: int) -> None:
-        """Adds steps that a copy of this optimizer skipped elsewhere."""
-        if count:
-            self._counters[_SKIPPED].assign(self.skipped + count)
-
     def _look_for_dead_variables(self, served: Served, moves: int) -> None:
         """Compares checksums now and then, which costs the compiled step nothing."""
         dead = []
@@ -125,8 +150,16 @@ class Optimizer:
             )
 
     def _call(
-        self, variables: Sequence[Any], objective: Any, batch: Any, phase: PhaseContext, *, keep: bool
-    ) -> Tensors:
+        self,
+        variables: Sequence[Any],
+        objective: Any,
+        batch: Any,
+        phase: PhaseContext,
+        clock: Any = None,
+        reference: Any = None,
+        *,
+        keep: bool,
+    ) -> Update:
         check_phase(phase)
         served = self._bind(variables)
         eager = tf.executing_eagerly()
@@ -134,7 +167,7 @@ class Optimizer:
         before, kept = read(state), [] if keep else read(served.all)
         moves = self._counters[_MOVES]
         try:
-            update = self._update(objective, map_tensors(tf.convert_to_tensor, batch), phase)
+            update = self._update(objective, map_tensors(tf.convert_to_tensor, batch), phase, clock, reference)
         except BaseException:
             write(state, before)
             raise
@@ -143,12 +176,11 @@ class Optimizer:
             self._counters[_MOVES].assign(moves)
         if eager:
             self.check()
-        return update.deltas
+        return update
 
     def _update(
-        self, objective: Any, batch: Any, phase: PhaseContext, *, clock: Any = None, reference: Any = None
+        self, objective: Any, batch: Any, phase: PhaseContext, clock: Any = None, reference: Any = None
     ) -> Update:
-        """`step` for agents, which bring their own clock for schedules and may bring the reference."""
         served = self._served
         assert served is not None
         if objective is not None or any(part._needs_objective for part in self._parts()):
@@ -247,6 +279,12 @@ class Optimizer:
 
     def __repr__(self) -> str:
         return f"{type(self).__name__}({', '.join(map(repr, self._inner()))})"
+
+
+def count_skipped(optimizer: Optimizer, count: int) -> None:
+    """Adds steps that a copy of this optimizer skipped elsewhere."""
+    if count:
+        optimizer._counters[_SKIPPED].assign(optimizer.skipped + count)
 
 
 def _checksum(variable: tf.Variable) -> int:
