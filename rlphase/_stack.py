@@ -1,20 +1,43 @@
 """All that differs between Keras 2 and Keras 3, and every use of their private names."""
 
 import contextlib
+import functools
+import os
 import random
+import threading
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any
+from typing import Any, TypeAlias
 
 import keras
 import numpy as np
 import tensorflow as tf
 from tensorflow.compiler.tf2xla.python import xla
+from tensorflow.python.autograph.core import ag_ctx
 from tensorflow.python.eager import context, execute
+from tensorflow.python.eager.polymorphic_function import concrete_function, polymorphic_function
 from tensorflow.python.framework.ops import EagerTensor
+from tensorflow.python.ops.resource_variable_ops import BaseResourceVariable, ResourceVariable
 
 from rlphase._checks import import_extra
 
 KERAS_3 = not keras.__version__.startswith("2.")
+
+
+def check_keras(version: str, legacy_setting: str | None) -> None:
+    """Refuses the set-ups that would fail later, with errors that point elsewhere."""
+    major, minor = map(int, version.split(".")[:2])
+    if major == 3 and minor < 7:
+        raise ImportError(
+            f'rlphase needs Keras 3.7 or later, or 2.15, but this is Keras {version}. Run: pip install "keras>=3.7"'
+        )
+    if major > 2 and legacy_setting in ("1", "true", "True"):
+        raise ImportError(
+            f"TF_USE_LEGACY_KERAS={legacy_setting} makes tf.keras the tf_keras package, whose layers rlphase cannot "
+            'hold to a phase. Unset it, or for Keras 2 use TensorFlow 2.15: pip install "tensorflow==2.15.*"'
+        )
+
+
+check_keras(keras.__version__, os.environ.get("TF_USE_LEGACY_KERAS"))
 
 if keras.backend.backend() != "tensorflow":
     raise ImportError(
@@ -26,6 +49,69 @@ VARIABLE_TYPES = (tf.Variable, keras.Variable) if KERAS_3 else (tf.Variable,)
 OPTIMIZER_TYPES: Any = (keras.optimizers.Optimizer,)
 if not KERAS_3:
     OPTIMIZER_TYPES += (keras.optimizers.legacy.Optimizer,)
+
+Function: TypeAlias = polymorphic_function.Function
+ConcreteFunction: TypeAlias = concrete_function.ConcreteFunction
+
+lock = threading.RLock()
+"""Held while a thread changes what all threads share: layers, classes, Python's generator. Compiled code needs none."""
+
+
+@contextlib.contextmanager
+def intercepted(kind: type, name: str, handler: Callable[..., Any]) -> Iterator[None]:
+    """For the length of a block, this thread's calls of a method go to `handler(method, instance, ...)`."""
+    with lock:
+        method, inherited, thread = getattr(kind, name), name not in vars(kind), threading.get_ident()
+
+        @functools.wraps(method)
+        def dispatch(*args: Any, **kwargs: Any) -> Any:
+            return handler(method, *args, **kwargs) if threading.get_ident() == thread else method(*args, **kwargs)
+
+        setattr(kind, name, tf.autograph.experimental.do_not_convert(dispatch))
+        try:
+            yield
+        finally:
+            if inherited:
+                delattr(kind, name)
+            else:
+                setattr(kind, name, method)
+
+
+@contextlib.contextmanager
+def writes_intercepted(allow: Callable[[tf.Variable | None], bool]) -> Iterator[None]:
+    """Asks `allow` about each variable that this thread assigns to. None stands for a graph, which may write any."""
+
+    def on_write(method: Callable[..., Any], variable: tf.Variable, /, *args: Any, **kwargs: Any) -> Any:
+        return method(variable, *args, **kwargs) if allow(variable) else variable
+
+    def on_graph(method: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        allow(None)
+        return method(*args, **kwargs)
+
+    with contextlib.ExitStack() as stack:
+        for name in ("assign", "assign_add", "assign_sub", "_lazy_read"):  # Every scatter ends in the last.
+            for kind in (BaseResourceVariable, ResourceVariable):
+                if name in vars(kind):
+                    stack.enter_context(intercepted(kind, name, on_write))
+        stack.enter_context(intercepted(ConcreteFunction, "_call_flat", on_graph))
+        yield
+
+
+def with_autograph(function: Callable[..., Any]) -> Callable[..., Any]:
+    """The function as `tf.function` would trace it, so that it may branch and loop on tensors."""
+    if tf.executing_eagerly():
+        return function
+    return tf.__internal__.autograph.tf_convert(function, ag_ctx.ControlStatusCtx(ag_ctx.Status.ENABLED))
+
+
+def untraced(function: Function) -> Callable[..., Any]:
+    """The Python code of a `tf.function`."""
+    return with_autograph(function.python_function) if function._autograph else function.python_function
+
+
+def is_stock(code: Any) -> bool:
+    """Whether a class or function comes with TensorFlow, Keras or Addons."""
+    return str(getattr(code, "__module__", "")).partition(".")[0] in ("keras", "tensorflow", "tensorflow_addons")
 
 
 def raw(variable: Any) -> tf.Variable:
@@ -61,12 +147,34 @@ def raw_attributes(layer: Any) -> list[tf.Variable]:
 
 
 def seeds(layer: Any) -> list[tf.Variable]:
-    """The variables from which a layer and its sublayers draw their noise."""
+    """The variables from which a layer and its sublayers draw their noise, and then its adopted seeds."""
     if KERAS_3:
-        return [raw(variable) for variable in layer.variables if is_seed(variable)]
-    sources = [getattr(each, "_random_generator", None) for each in sublayers(layer)]
-    generators = [getattr(source, "_generator", None) for source in sources]
-    return [generator.state for generator in generators if generator is not None]
+        tracked = [raw(variable) for variable in layer.variables if is_seed(variable)]
+    else:
+        tracked = [seed for each in sublayers(layer) for seed in own_seeds(each)]
+    return [*tracked, *adopted_seeds(layer)]
+
+
+def own_seeds(layer: Any) -> list[tf.Variable]:
+    """The seeds of a layer, less those of its sublayers."""
+    if KERAS_3:
+        return [raw(generator.state) for generator in layer._seed_generators]
+    generator = getattr(getattr(layer, "_random_generator", None), "_generator", None)
+    return [] if generator is None else [generator.state]
+
+
+def adopted_seeds(layer: Any) -> list[tf.Variable]:
+    return list(vars(layer).get("_adopted_seeds", ()))
+
+
+def adopt_seed(owner: Any, seed: tf.Variable) -> None:
+    """Counts a seed among the owner's, without the weights of the layer that draws from it."""
+    vars(owner)["_adopted_seeds"] = (*adopted_seeds(owner), seed)
+
+
+def adopt_layer(owner: Any, layer: Any) -> None:
+    """Makes a layer the owner's last sublayer, even once the owner is built."""
+    (owner._layers if KERAS_3 else owner._self_tracked_trackables).append(layer)
 
 
 def is_seed(variable: Any) -> bool:
@@ -86,16 +194,17 @@ def keep_seed_in_variable(layer: Any) -> None:
 def seeded(seed: int) -> Iterator[None]:
     """Seeds the layers made inside, which draw on Python's global generator, and then puts it back."""
     keras_2_source = None if KERAS_3 else keras.src.backend._SEED_GENERATOR
-    state, generator = random.getstate(), getattr(keras_2_source, "generator", None)
-    random.seed(seed)
-    if keras_2_source is not None:
-        keras_2_source.generator = None
-    try:
-        yield
-    finally:
-        random.setstate(state)
+    with lock:
+        state, generator = random.getstate(), getattr(keras_2_source, "generator", None)
+        random.seed(seed)
         if keras_2_source is not None:
-            keras_2_source.generator = generator
+            keras_2_source.generator = None
+        try:
+            yield
+        finally:
+            random.setstate(state)
+            if keras_2_source is not None:
+                keras_2_source.generator = generator
 
 
 def portable_uniform(shape: Any, seed: tf.Tensor) -> tf.Tensor:
@@ -148,6 +257,35 @@ def clear_dropout_masks(cell: Any) -> None:
         cell.reset_recurrent_dropout_mask()
 
 
+@contextlib.contextmanager
+def unrolled(model: Any) -> Iterator[None]:
+    """For the length of a block, the RNN layers of a model make no loop in the graph."""
+    rnns = [layer for layer in sublayers(model) if isinstance(layer, keras.layers.RNN)]
+    settings = {"unroll": True, "_could_use_gpu_kernel": False}
+    saved = [{name: vars(rnn)[name] for name in settings if name in vars(rnn)} for rnn in rnns]
+    for rnn, own in zip(rnns, saved):
+        vars(rnn).update({name: settings[name] for name in own})
+    try:
+        yield
+    finally:
+        for rnn, own in zip(rnns, saved):
+            vars(rnn).update(own)
+
+
+def first_input(layer: Any) -> Any:
+    """The symbolic tensor on which a layer of a built model was first called."""
+    return tf.nest.flatten(layer._inbound_nodes[0].input_tensors)[0]
+
+
+def initial_state(recurrent: Any, batch_size: Any) -> Any:
+    """What `get_initial_state` of an RNN layer or a cell gives."""
+    if KERAS_3:
+        return recurrent.get_initial_state(batch_size=batch_size)
+    if isinstance(recurrent, keras.layers.RNN):
+        return recurrent.get_initial_state(tf.zeros((batch_size, 1, 1), recurrent.compute_dtype))
+    return recurrent.get_initial_state(inputs=None, batch_size=batch_size, dtype=recurrent.compute_dtype)
+
+
 def spectral_normalization(layer: Any) -> Any:
     if KERAS_3:
         return keras.layers.SpectralNormalization(layer)
@@ -166,6 +304,27 @@ def optimizer_variables(optimizer: Any) -> list[tf.Variable]:
     """Its slots and counters. Keras 3 also lists the rate, which is a setting: a checkpoint must not undo it."""
     variables, rate = optimizer.variables, getattr(optimizer, "_learning_rate", None)
     return [raw(each) for each in (variables if isinstance(variables, list) else variables()) if each is not rate]
+
+
+def learning_rate_setting(optimizer: Any) -> Any:
+    """A Keras optimizer's number, variable, schedule or function. Its `learning_rate` may be only the latest value."""
+    if not hasattr(optimizer, "_hyper"):
+        return optimizer._learning_rate
+    if hasattr(optimizer, "_optimizer"):  # Addons' wrappers, such as Lookahead
+        return learning_rate_setting(optimizer._optimizer)
+    return optimizer._hyper.get("learning_rate")
+
+
+def fresh_optimizer(optimizer: Any) -> Any:
+    """A new Keras optimizer with the same settings. It shares a schedule, which may have no `get_config`."""
+    rate = learning_rate_setting(optimizer)
+    if not callable(rate) or hasattr(optimizer, "_optimizer"):
+        return type(optimizer).from_config(optimizer.get_config())
+    stand_in = object.__new__(type(optimizer))
+    vars(stand_in).update(vars(optimizer), _learning_rate=0.0)
+    if hasattr(optimizer, "_hyper"):
+        vars(stand_in)["_hyper"] = {**optimizer._hyper, "learning_rate": 0.0}
+    return type(optimizer).from_config(stand_in.get_config() | {"learning_rate": rate})
 
 
 def inside_xla() -> bool:

@@ -1,5 +1,6 @@
-"""Turns Keras layers, models and lists of them into networks."""
+"""Turns Keras layers, models and lists of them into networks, and back."""
 
+import weakref
 from collections.abc import Sequence
 from typing import Any
 
@@ -7,51 +8,97 @@ import keras
 import tensorflow as tf
 
 from rlphase import _stack
-from rlphase.networks import _scope
+from rlphase._checks import check_type
+from rlphase.networks import _recurrent, _scope
+from rlphase.networks._flags import describe_layer
 from rlphase.networks._network import Network, unroll_from
+from rlphase.networks._recurrent import declared_inputs, is_recurrent
 from rlphase.phase import PhaseContext
+
+_sources: weakref.WeakKeyDictionary[Network, Any] = weakref.WeakKeyDictionary()
+"""What each adapter was made from."""
 
 
 def as_network(source: Any) -> Network:
     """A `Network` from a Network, a Keras layer or model, or a list of those, run in order.
 
-    Recurrent layers and cells in a list or a `keras.Sequential` become the network's state.
+    Recurrent layers and cells in a list or a `keras.Sequential` become the network's state. So do the last inputs
+    of a recurrent Functional model that returns their next values as its last outputs.
     """
     if isinstance(source, Network):
         return source
+    network = _adapter(source)
+    _sources[network] = source
+    return network
+
+
+def unwrap(network: Network, *, name: str | None = None) -> Any:
+    """What a network was made from: the very model, layer or list that the factory returned, without an agent's head.
+
+    It shares its weights with the network. With `name`, gives the model or layer of that Keras name, at any depth.
+    """
+    check_type("network", network, Network)
+    if name is None:
+        return _sources.get(network, network)
+    layers = [network, *_stack.sublayers(network)]
+    candidates = [*layers, *(_sources[layer] for layer in layers if layer in _sources)]
+    found = {id(each): each for each in candidates if getattr(each, "name", None) == name}
+    if len(found) != 1:
+        names = sorted({each.name for each in candidates if not isinstance(each, Network | list | tuple)})
+        raise ValueError(f"The network has {len(found)} layers named {name!r}, not one. Its names are {names}.")
+    return found.popitem()[1]
+
+
+def followed_by(network: Network, head: Network) -> Network:
+    """The two in a row, which `unwrap` takes for the first."""
+    chain = Chain([network, head])
+    _sources[chain] = unwrap(network)
+    return chain
+
+
+def _adapter(source: Any) -> Network:
     if isinstance(source, list | tuple):
         return Chain([as_network(part) for part in source])
+    _check_is_layer(source)
+    if is_recurrent(source):
+        return _recurrent.in_steps(source)
+    buried = [layer for layer in _stack.sublayers(source) if is_recurrent(layer) or isinstance(layer, Network)]
+    if not buried:
+        return _Stateless(source)
+    if _can_unpack(source):
+        return _Unpacked(source)
+    if states := _recurrent.count_states(source):
+        return _recurrent.ExplicitState(source, states)
+    # An RNN layer may run over a window inside one observation. The inputs will show whether it does.
+    windows = [layer for layer in buried if isinstance(layer, keras.layers.RNN) and not layer.stateful]
+    inside_windows = {id(part) for layer in windows for part in (layer, *_stack.sublayers(layer))}
+    for layer in buried:
+        if id(layer) not in inside_windows:
+            raise _buried(layer, source)
+    return _Windowed(source)
+
+
+def _check_is_layer(source: Any) -> None:
+    if any(kind.__module__.startswith("tf_keras.") for kind in type(source).__mro__):
+        raise TypeError(
+            f"This {type(source).__name__} is from tf_keras, which TF_USE_LEGACY_KERAS=1 puts in place of tf.keras, "
+            "but rlphase runs on the `keras` package. Build the model from `import keras`."
+        )
     if not isinstance(source, keras.layers.Layer):
         raise TypeError(f"Expected a Network, a Keras layer or model, or a list of those; got {source!r}.")
-    if _is_recurrent(source):
-        return _Cell(source)
-    buried = [layer for layer in _stack.sublayers(source) if _is_recurrent(layer) or isinstance(layer, Network)]
-    if buried and isinstance(source, keras.Sequential):
-        return _unpack(source)
-    if buried:
-        raise ValueError(
-            f"{_scope.describe_layer(buried[0])} is buried in {_scope.describe_layer(source)}, where its state "
-            "cannot be carried from step to step. Return a list such as [encoder, keras.layers.LSTM(64)], or "
-            "subclass rlphase.Network, which is also the way to run an RNN along an axis of the observation."
-        )
-    return _Stateless(source)
 
 
-def _is_recurrent(layer: Any) -> bool:
-    return isinstance(layer, keras.layers.RNN) or hasattr(layer, "state_size")
+def _buried(layer: Any, model: Any) -> ValueError:
+    return ValueError(
+        f"{describe_layer(layer)} is buried in {describe_layer(model)}, where its state cannot be carried from "
+        f"step to step. {_recurrent.WAYS_TO_CARRY_STATE}"
+    )
 
 
-def _unpack(model: Any) -> Network:
-    """A Sequential model's layers, each taking one time step although it was written for sequences."""
-    parts: list[Network] = []
-    time_axis = model.built and any(isinstance(layer, keras.layers.RNN) for layer in model.layers)
-    for layer in model.layers:
-        part = as_network(layer)
-        if isinstance(part, _Stateless) and (time_axis or isinstance(layer, keras.layers.TimeDistributed)):
-            part = _Stateless(layer, time_axis=True)
-        time_axis = time_axis and getattr(layer, "return_sequences", True)
-        parts.append(part)
-    return Chain(parts)
+def _can_unpack(model: Any) -> bool:
+    if not isinstance(model, keras.Sequential) or _recurrent.overrides(model, "call", "__call__"):
+        return False
+    return not (declared_inputs(model) and any(map(_recurrent.why_not_in_steps, model.layers)))
 
 
 class _Stateless(Network):
@@ -60,59 +107,34 @@ class _Stateless(Network):
         self.layer, self._time_axis = layer, time_axis
 
     def call(self, inputs: Any, state: Any, *, phase: PhaseContext) -> tuple[Any, Any]:
-        if self._time_axis:
-            return self.layer(inputs[:, None])[:, 0], state
-        # A Functional model with several inputs takes them in the kind of nest that it was given.
-        return self.layer(list(inputs) if _takes_list(self.layer, inputs) else inputs), state
+        with _scope.changed(before_call=self._refuse_lost_state):
+            if self._time_axis:
+                return self.layer(inputs[:, None])[:, 0], state
+            # A Functional model with several inputs takes them in the kind of nest that it was given.
+            return self.layer(list(inputs) if _takes_list(self.layer, inputs) else inputs), state
+
+    def _refuse_lost_state(self, layer: Any, inputs: Any) -> None:
+        """An RNN that gets a single step was meant to remember the steps before."""
+        if isinstance(layer, keras.layers.RNN | keras.layers.Bidirectional):
+            shape = tuple(tf.nest.flatten(inputs)[0].shape)
+            if layer.stateful or len(shape) < 3 or shape[1] == 1:
+                raise _buried(layer, self.layer)
 
 
 def _takes_list(layer: Any, inputs: Any) -> bool:
     return isinstance(inputs, tuple) and isinstance(getattr(layer, "input", None), list)
 
 
-class _Cell(Network):
-    def __init__(self, layer: Any) -> None:
-        super().__init__()
-        if getattr(layer, "go_backwards", False):
-            raise ValueError(
-                f"{_scope.describe_layer(layer)} runs backwards, but an agent cannot see its future. "
-                "Remove go_backwards=True."
-            )
-        self.cell = layer.cell if isinstance(layer, keras.layers.RNN) else layer
-        self.cell.trainable = self.cell.trainable and layer.trainable
-        if not isinstance(layer, keras.layers.RNN):
-            return
-        if not all(isinstance(size, int) for size in tf.nest.flatten(self.cell.state_size)) or hasattr(
-            self.cell, "filters"
-        ):
-            raise ValueError(
-                f"The shape of the state of {_scope.describe_layer(layer)} depends on its inputs. Subclass "
-                "rlphase.Network, give that shape in `initial_state`, and call the layer's `cell` in `call`."
-            )
-        self._penalty = layer.activity_regularizer
-
-    _penalty = None
-
-    def initial_state(self, batch_size: Any) -> Any:
-        def zeros(size: Any) -> Any:
-            if isinstance(size, Sequence):
-                return [zeros(entry) for entry in size]
-            return tf.zeros((batch_size, *tf.TensorShape(size)), self.cell.compute_dtype)
-
-        state = zeros(self.cell.state_size)
-        return state if isinstance(state, list) else [state]
+class _Windowed(_Stateless):
+    """A model whose RNN layers run along an axis of one observation, and so keep no state between steps."""
 
     def call(self, inputs: Any, state: Any, *, phase: PhaseContext) -> tuple[Any, Any]:
-        if not tf.is_tensor(inputs) or inputs.shape.rank != 2:
-            raise ValueError(
-                f"{_scope.describe_layer(self.cell)} gets one time step at a time, so it needs inputs "
-                f"[B, features], not {tf.nest.map_structure(lambda x: x.shape, inputs)}. Put a Flatten layer, "
-                "or for a Dict or Tuple a NestMap, before it."
-            )
-        outputs, state = self.cell(inputs, state)
-        if self._penalty is not None:
-            self.add_loss(self._penalty(outputs) / tf.cast(tf.shape(outputs)[0], outputs.dtype))
-        return outputs, state
+        given, declared = tf.nest.flatten(inputs), declared_inputs(self.layer)
+        # Keras itself adds a last axis of length 1.
+        lacks_time = any(len(entry.shape) > x.shape.rank and entry.shape[-1] != 1 for x, entry in zip(given, declared))
+        if lacks_time or len(declared) > len(given):
+            raise _buried(next(filter(is_recurrent, _stack.sublayers(self.layer))), self.layer)
+        return super().call(inputs, state, phase=phase)
 
 
 class Composite(Network):
@@ -159,3 +181,47 @@ class Chain(Composite):
         for index in range(len(self.parts)):
             inputs = run(index, inputs)
         return inputs
+
+
+class _Unpacked(Chain):
+    """A Sequential model's layers, each taking one time step although it was written for sequences.
+
+    If the inputs turn out to hold the whole sequence, the model runs on them as it is, and there is no state.
+    """
+
+    def __init__(self, model: Any) -> None:
+        super().__init__(_parts_in_steps(model))
+        object.__setattr__(self, "_model", model)  # Not as a sublayer: the parts hold the weights and the seeds.
+        self.whole: Network | None = None
+
+    def build(self, input_shape: Any) -> None:
+        declared = declared_inputs(self._model)
+        rnns = [layer for layer in self._model.layers if isinstance(layer, keras.layers.RNN)]
+        if (
+            declared
+            and rnns
+            and len(declared[0].shape) == len(input_shape)
+            and _stack.first_input(rnns[0]).shape[1] != 1
+        ):
+            self.whole = _Stateless(self._model)
+
+    def initial_state(self, batch_size: Any) -> Any:
+        return super().initial_state(batch_size) if self.whole is None else ()
+
+    def _through(self, inputs: Any, state: Any, run: Any, time_axes: int) -> tuple[Any, Any]:
+        if self.whole is None:
+            return super()._through(inputs, state, run, time_axes)
+        forward = self.whole.unroll if time_axes else self.whole
+        return forward(inputs, phase=_scope.active().phase)[0], state
+
+
+def _parts_in_steps(model: Any) -> list[Network]:
+    parts: list[Network] = []
+    time_axis = model.built and any(isinstance(layer, keras.layers.RNN) for layer in model.layers)
+    for layer in model.layers:
+        part = as_network(layer)
+        if isinstance(part, _Stateless) and (time_axis or isinstance(layer, keras.layers.TimeDistributed)):
+            part = _Stateless(layer, time_axis=True)
+        time_axis = time_axis and getattr(layer, "return_sequences", True)
+        parts.append(part)
+    return parts

@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import sys
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -12,7 +13,10 @@ import tensorflow as tf
 from rlphase import _stack
 from rlphase.networks import _scope
 from rlphase.networks._adapters import as_network
-from rlphase.networks._network import Network, has_state, penalties
+from rlphase.networks._flags import describe_layer, keeps_statistics
+from rlphase.networks._hidden import constant_weights
+from rlphase.networks._network import Network, has_run, has_state, penalties
+from rlphase.networks._recurrent import CustomRNN
 from rlphase.phase import EVAL, EXPLORE, TRAIN, PhaseContext
 from rlphase.spaces import Actions, Observations
 
@@ -73,11 +77,22 @@ def is_noisy(network: Network, inputs: Any) -> bool:
 
 def inspect_network(network: Network, inputs: Any) -> tuple[list[str], list[str]]:
     """Builds a network and returns its faults, and its doubts: what is suspect, but trains correctly."""
-    network(inputs, phase=EVAL)
+    if not has_run(network):
+        network(inputs, phase=EVAL)
     with _variables_kept(network):
-        faults = [*_writes(network, inputs), *_noise_and_mixing(network, inputs)]
-        untracked, unreached = _gradients(network, inputs)
-        return faults + untracked, unreached + _unrepeatable_noise(network, inputs)
+        faults = [
+            *_legacy_layers(network, inputs),
+            *_writes(network, inputs),
+            *_noise_and_mixing(network, inputs),
+            *_steps(network),
+        ]
+        before = _values(network)
+        with _graphs_noted() as graphs:
+            untracked, unreached = _gradients(network, inputs)
+        faults += untracked + _lasting_writes(network, before)
+        if graphs:
+            faults += _layers_in_graphs(network, inputs, graphs[0])
+        return faults, unreached + _unrepeatable_noise(network, inputs) + _fixed_modes(network, graphs)
 
 
 @contextlib.contextmanager
@@ -94,17 +109,90 @@ def _variables_kept(network: Network) -> Iterator[None]:
 def _holder(network: Network, weight: Any) -> str:
     """The innermost layer that holds a weight."""
     holders = [layer for layer in (network, *_stack.sublayers(network)) if any(w is weight for w in layer.weights)]
-    return _scope.describe_layer(holders[-1])
+    return describe_layer(holders[-1])
+
+
+def _values(network: Network) -> list[tuple[Any, np.ndarray]]:
+    return [(weight, _stack.raw(weight).numpy()) for weight in network.weights]
+
+
+def _changed(before: list[tuple[Any, np.ndarray]]) -> list[Any]:
+    return [weight for weight, value in before if _stack.raw(weight).numpy().tobytes() != value.tobytes()]
 
 
 def _writes(network: Network, inputs: Any) -> list[str]:
-    before = [weight.numpy() for weight in network.weights]
+    before = _values(network)
     network(inputs, phase=PhaseContext(False, update_state=True))
     return [
         f"{_holder(network, weight)} writes to {weight.name!r} in EVAL. Write only `if training:`, and "
         "keep what passes from step to step in the network's state."
-        for weight, value in zip(network.weights, before)
-        if not np.array_equal(weight.numpy(), value, equal_nan=True)
+        for weight in _changed(before)
+    ]
+
+
+def _lasting_writes(network: Network, before_probe: list[tuple[Any, np.ndarray]]) -> list[str]:
+    return [
+        f"{_holder(network, weight)} writes to {weight.name!r} in a way that a probe cannot undo. Use the "
+        "variable's own `assign`, and not a raw op."
+        for weight in _changed(before_probe)
+    ]
+
+
+def _legacy_layers(network: Network, inputs: Any) -> list[str]:
+    if "tf_keras" not in sys.modules:
+        return []
+    called = []
+
+    def note(method: Callable[..., Any], layer: Any, /, *args: Any, **kwargs: Any) -> Any:
+        called.append(layer)
+        return method(layer, *args, **kwargs)
+
+    with _stack.intercepted(sys.modules["tf_keras"].layers.Layer, "__call__", note):
+        network(inputs, phase=EVAL)
+    return [
+        f"{describe_layer(layer)} is from tf_keras, which no phase reaches. Take it from `import keras`."
+        for layer in called[:1]
+    ]
+
+
+def _steps(network: Network) -> list[str]:
+    layers = [network, *_stack.sublayers(network)]
+    return [fault for layer in layers if isinstance(layer, CustomRNN) for fault in layer.faults()]
+
+
+@contextlib.contextmanager
+def _graphs_noted() -> Iterator[list[str]]:
+    """Collects the names of the concrete functions that are called. They have no Python code left to run."""
+    names: list[str] = []
+
+    def note(method: Callable[..., Any], function: Any, /, *args: Any, **kwargs: Any) -> Any:
+        names.append(function.graph.name)
+        return method(function, *args, **kwargs)
+
+    with _stack.intercepted(_stack.ConcreteFunction, "__call__", note):
+        yield names
+
+
+def _layers_in_graphs(network: Network, inputs: Any, graph: str) -> list[str]:
+    called: set[int] = set()
+    with _scope.observed(lambda layer, _: called.add(id(layer))):
+        network(inputs, phase=TRAIN.probe())
+    leaves = [layer for layer in _stack.sublayers(network) if keeps_statistics(layer) or not layer.weights]
+    return [
+        f"{describe_layer(layer)} is never called, so if it is part of the concrete function {graph!r}, it stays in "
+        "the mode of that trace. Call the tf.function itself, without `get_concrete_function`."
+        for layer in leaves
+        if id(layer) not in called and (_stack.own_seeds(layer) or (keeps_statistics(layer) and layer.trainable))
+    ]
+
+
+def _fixed_modes(network: Network, graphs: list[str]) -> list[str]:
+    if any(type(layer).__name__ == "TFSMLayer" for layer in _stack.sublayers(network)):
+        return []  # It has one endpoint for training and one for inference, by the user's choice.
+    return [
+        f"the concrete function {graph!r} keeps the mode that it was traced in, so no phase reaches any dropout or "
+        "BatchNorm in it. Call the layers or the tf.function itself."
+        for graph in graphs[:1]
     ]
 
 
@@ -116,11 +204,8 @@ def _trace(network: Network, inputs: Any, phase: PhaseContext) -> list[tuple[Any
         leaves = [leaf for leaf in tf.nest.flatten(outputs) if hasattr(leaf, "numpy")]
         seen.extend((layer, leaf.numpy()) for leaf in leaves if leaf.shape[:1] == [ROWS])
 
-    token = _scope.observer.set(record)
-    try:
+    with _scope.observed(record):
         record(network, network(inputs, phase=phase)[0])
-    finally:
-        _scope.observer.reset(token)
     return seen
 
 
@@ -130,7 +215,7 @@ def _first_difference(first: list, second: list, rows: slice) -> str | None:
         for (layer, one), (_, other) in zip(first, second)
         if not np.allclose(one[rows], other[rows], rtol=1e-4, atol=1e-6, equal_nan=True)
     ]
-    return _scope.describe_layer(differing[0]) if differing else None
+    return describe_layer(differing[0]) if differing else None
 
 
 def _noise_and_mixing(network: Network, inputs: Any) -> list[str]:
@@ -167,13 +252,14 @@ def _gradients(network: Network, inputs: Any) -> tuple[list[str], list[str]]:
     holders = {id(variable): (variable, network) for variable in tape.watched_variables()}
     for layer in (network, *_stack.sublayers(network)):
         holders |= {id(variable): (variable, layer) for variable in _stack.raw_attributes(layer)}
-    known = {id(variable) for variable in (*map(_stack.raw, network.weights), *_stack.seeds(network))}
+    accounted_for = [*map(_stack.raw, network.weights), *_stack.seeds(network), *constant_weights(network)]
+    known = {id(variable.handle) for variable in accounted_for}
     untracked = [
-        f"{_scope.describe_layer(layer)} uses the variable {variable.name!r}, which is not among its weights, "
+        f"{describe_layer(layer)} uses the variable {variable.name!r}, which is not among its weights, "
         "so it would be neither trained, synchronised nor saved. Create it with `self.add_weight`, and keep "
         "sublayers as attributes."
-        for key, (variable, layer) in holders.items()
-        if key not in known
+        for variable, layer in holders.values()
+        if id(variable.handle) not in known
     ]
     weights = network.trainable_weights
     unreached = [

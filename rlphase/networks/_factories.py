@@ -8,11 +8,13 @@ import numpy as np
 import tensorflow as tf
 
 from rlphase import _stack
-from rlphase.networks._adapters import Chain, as_network
+from rlphase.networks._adapters import as_network, followed_by
 from rlphase.networks._audit import check_factory, inspect_network
 from rlphase.networks._blocks import SMALLEST_IMAGE, NatureCNN, NestMap
+from rlphase.networks._heads import Float32
+from rlphase.networks._hidden import adopt_constants, constant_weights, has_hidden_layers
 from rlphase.networks._network import Network
-from rlphase.phase import EVAL
+from rlphase.phase import EVAL, TRAIN
 
 Factory: TypeAlias = Callable[[], Any]
 
@@ -31,13 +33,15 @@ class Builder:
     def build(
         self, name: str, factory: Factory, inputs: Any, head: Factory | None = None, *, audit: bool = True
     ) -> Network:
-        with _stack.seeded(self.seed()):
-            network = as_network(factory())
-            if head is not None:
-                network = Chain([network, head()])
-            network(inputs, phase=EVAL)
-            self._claim(name, network)
+        seed = self.seed()
+        with _stack.seeded(seed):
+            network = _assemble(factory, head, inputs)
             faults, doubts = inspect_network(network, inputs) if audit else ([], [])
+            if not audit and any(map(has_hidden_layers, self.networks.values())):
+                inspect_network(network, inputs)  # A hidden layer may run in one phase alone, and is found only there.
+        if constant_weights(network) and _constants_vary(network, factory, inputs, seed + 1):
+            adopt_constants(network)
+        self._claim(name, network)
         if faults:
             raise ValueError(f"The {name} network would not train correctly:\n- " + "\n- ".join(faults))
         for doubt in doubts:
@@ -62,8 +66,29 @@ class Builder:
             if owner != name:
                 raise ValueError(
                     f"The {owner} and {name} networks share the variable {_stack.variable_name(weight)!r}. "
-                    "Create every layer inside the factory, so that each call makes new ones."
+                    "Create every layer inside the factory, so that each call makes new ones. Load a pretrained "
+                    "model there too."
                 )
+
+
+def _assemble(factory: Factory, head: Factory | None, inputs: Any) -> Network:
+    network = as_network(factory())
+    if head is not None:
+        network = followed_by(network, as_network(head()))
+    outputs, _ = network(inputs, phase=EVAL)
+    if tf.is_tensor(outputs) and outputs.dtype in (tf.float16, tf.bfloat16):
+        network = followed_by(network, Float32())
+        network(inputs, phase=EVAL)
+    return network
+
+
+def _constants_vary(network: Network, factory: Factory, inputs: Any, seed: int) -> bool:
+    """Whether the frozen layers hidden in a network are drawn at random, so that they must be copied and saved."""
+    with _stack.seeded(seed):
+        other = as_network(factory())
+        other(inputs, phase=TRAIN.probe())
+    pairs = zip(constant_weights(network), constant_weights(other))
+    return not all(np.array_equal(one.numpy(), another.numpy()) for one, another in pairs)
 
 
 def choose_factory(default: Factory, **given: Factory | None) -> Factory:

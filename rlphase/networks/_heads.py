@@ -11,6 +11,13 @@ from rlphase.networks._network import Network
 from rlphase.phase import PhaseContext
 
 
+class Float32(Network):
+    """Ends a whole network that computes in half precision, since losses and policies need float32."""
+
+    def call(self, inputs: Any, state: Any, *, phase: PhaseContext) -> tuple[Any, Any]:
+        return tf.cast(inputs, tf.float32), state
+
+
 class LinearHead(Network):
     """Gives `[B, units]`. A small `gain` starts a policy near uniform."""
 
@@ -36,7 +43,11 @@ class GaussianHead(LinearHead):
 
 
 class ActionValueHead(Network):
-    """Gives `[B, A, *shape]`; if dueling (Wang et al., 2016), as a value plus centred advantages."""
+    """Gives `[B, A, *shape]`; if dueling, as a value plus centred advantages.
+
+    Both come from one linear layer on the torso's features. That is the way that Wang et al. (2016) combine
+    them, without the hidden layer that they give each of the two streams.
+    """
 
     def __init__(self, actions: int, shape: tuple[int, ...], *, dueling: bool, noisy: bool) -> None:
         super().__init__()

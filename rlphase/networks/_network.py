@@ -68,7 +68,7 @@ class Network(keras.layers.Layer):
         if self not in _added_losses:
             # A pass can only undo its writes to variables that exist before it starts.
             inputs = example()
-            with _scope.forward_pass(self, EVAL), _scope.changed(losses=[]):
+            with _scope.forward_pass(self, EVAL, building=True), _scope.changed(losses=[]):
                 if not self.built and type(self).build is not Network.build:
                     self.build(tf.nest.map_structure(lambda x: tuple(x.shape), inputs))
                 self.built = True
@@ -178,6 +178,10 @@ def _as_tensors(nest: Any) -> Any:
         return tf.constant(array, tf.float32 if array.dtype == np.float64 else None)
 
     return tf.nest.map_structure(convert, nest)
+
+
+def has_run(network: Network) -> bool:
+    return network in _added_losses
 
 
 def has_state(network: Network) -> bool:

@@ -2,22 +2,24 @@
 
 Keras' own `training` argument cannot do that: it is one flag for three decisions, a value fixed inside a
 Functional model wins over it, and some wrappers drop it. So for the length of a pass, each layer's `call`
-is wrapped to receive the flag that the phase holds for its kind.
+is wrapped to receive the flag that the phase holds for its kind. Layers that Keras does not track are
+wrapped as they are called, and a `tf.function` runs its Python code, since its trace would fix one mode.
 """
 
 import contextlib
 import contextvars
 import dataclasses
 import functools
-import inspect
-import threading
 from collections.abc import Callable, Iterator
 from typing import Any
 
 import keras
+import numpy as np
 import tensorflow as tf
 
 from rlphase import _stack
+from rlphase.networks import _hidden, _writes
+from rlphase.networks._flags import call_with_flags, describe_layer, keeps_statistics, parameters, training_flag
 from rlphase.phase import PhaseContext
 
 Observer = Callable[[Any, Any], None]
@@ -28,19 +30,18 @@ class Scope:
     """A pass in progress."""
 
     phase: PhaseContext
-    losses: list[tf.Tensor]
-    wrapped: dict[int, tuple[Any, dict[str, Any]]]
+    losses: list[tf.Tensor] = dataclasses.field(default_factory=list)
+    wrapped: dict[int, tuple[Any, dict[str, Any]]] = dataclasses.field(default_factory=dict)
     """Each layer that is wrapped, with the attributes that the wrappers hide."""
+    unknown: dict[int, Any] = dataclasses.field(default_factory=dict)
+    """The layers that were called without being found first among the sublayers."""
     in_time_step: bool = False
+    before_call: Observer | None = None
+    """Is shown each layer and its first input, and may refuse them."""
 
 
 _current: contextvars.ContextVar[Scope | None] = contextvars.ContextVar("scope", default=None)
-observer: contextvars.ContextVar[Observer | None] = contextvars.ContextVar("observer", default=None)
-"""Is shown each layer and its outputs, innermost first."""
-
-# Wrapping changes the layers themselves, so threads take turns. Compiled code does not come through here.
-_lock = threading.RLock()
-_signature = functools.cache(inspect.signature)
+_observer: contextvars.ContextVar[Observer | None] = contextvars.ContextVar("observer", default=None)
 
 
 def current() -> Scope | None:
@@ -53,56 +54,40 @@ def active() -> Scope:
     return scope
 
 
-def _is_stock(kind: type) -> bool:
-    return kind.__module__.partition(".")[0] in ("keras", "tensorflow_addons")
+@contextlib.contextmanager
+def observed(observer: Observer) -> Iterator[None]:
+    """Shows `observer` each layer that runs in a pass and its outputs, innermost first."""
+    token = _observer.set(observer)
+    try:
+        yield
+    finally:
+        _observer.reset(token)
 
 
-def _parameters(kind: Any) -> frozenset[str]:
-    return frozenset(_signature(kind.call).parameters)
+def _call_in_phase(layer: Any, call: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    scope = current()
+    if scope is None:  # Another thread uses the model outside a network.
+        return call(*args, **kwargs)
+    _wrap_sublayers(layer, scope)  # It may have made some in `build`.
+    if scope.in_time_step and keeps_statistics(layer) and training_flag(layer, scope.phase):
+        raise ValueError(
+            f"{describe_layer(layer)} keeps statistics inside the `call` of a network with state, where they would "
+            "move at every time step. Move it to `encode` or to another entry of a list, or use LayerNormalization."
+        )
+    outputs = call_with_flags(layer, call, scope.phase, args, kwargs)
+    if (watch := _observer.get()) is not None:
+        watch(layer, outputs)
+    return outputs
 
 
-def keeps_statistics(layer: Any) -> bool:
-    kinds = type(layer).__mro__
-    return any(kind.__name__.endswith(("BatchNormalization", "SpectralNormalization")) for kind in kinds)
-
-
-def _training_flag(layer: Any, phase: PhaseContext) -> bool:
-    if keeps_statistics(layer):
-        return phase.training and layer.trainable
-    stock = next(kind for kind in type(layer).__mro__ if _is_stock(kind))
-    runs_users_code = isinstance(layer, keras.Model | keras.layers.Lambda) or "training" not in _parameters(stock)
-    return phase.training if runs_users_code else phase.stochastic
-
-
-def _wrap(layer: Any, scope: Scope) -> None:
-    """Wraps a layer. Its sublayers are looked for again when it is called, since it may make some in `build`."""
+def _wrap(layer: Any, scope: Scope, *, unknown: bool = False) -> None:
     if id(layer) in scope.wrapped:
         return
     call, add_loss = _stack.portable_call(layer), layer.add_loss
-    parameters = _parameters(type(layer))
 
     @functools.wraps(call)
     def call_in_phase(*args: Any, **kwargs: Any) -> Any:
-        scope = current()
-        if scope is None:  # Another thread uses the model outside a network.
-            return call(*args, **kwargs)
-        wrap_sublayers(layer, scope)
-        if parameters & {"phase", "training"}:
-            bound = inspect.signature(call).bind_partial(*args, **kwargs)
-            if "phase" in parameters:
-                bound.arguments["phase"] = scope.phase
-            if "training" in parameters:
-                bound.arguments["training"] = _training_flag(layer, scope.phase)
-            args, kwargs = bound.args, bound.kwargs
-        if scope.in_time_step and keeps_statistics(layer) and _training_flag(layer, scope.phase):
-            raise ValueError(
-                f"{describe_layer(layer)} keeps statistics inside the `call` of a network with state, where "
-                "they would move at every time step. Move it to `encode`, or use LayerNormalization."
-            )
-        outputs = call(*args, **kwargs)
-        if (watch := observer.get()) is not None:
-            watch(layer, outputs)
-        return outputs
+        return _call_in_phase(layer, call, *args, **kwargs)
 
     def add_loss_to_pass(loss: Any, **kwargs: Any) -> None:
         scope = current()
@@ -112,17 +97,20 @@ def _wrap(layer: Any, scope: Scope) -> None:
             scope.losses.extend(tf.nest.flatten(loss))
 
     wrappers = {"call": tf.autograph.experimental.do_not_convert(call_in_phase), "add_loss": add_loss_to_pass}
-    if "phase" in parameters:
+    if "phase" in parameters(type(layer)):
         wrappers |= _stack.with_optional_phase(layer)
     scope.wrapped[id(layer)] = layer, {name: vars(layer).get(name) for name in wrappers}
     vars(layer).update(wrappers)
-    _stack.keep_seed_in_variable(layer)
+    if unknown:
+        scope.unknown[id(layer)] = layer  # Its seed waits until the pass is over: Keras 2's Lambda forbids variables.
+    else:
+        _stack.keep_seed_in_variable(layer)
     _stack.clear_dropout_masks(layer)
 
 
-def wrap_sublayers(layer: Any, scope: Scope) -> None:
+def _wrap_sublayers(layer: Any, scope: Scope) -> None:
     for sublayer in _stack.sublayers(layer):
-        _wrap(sublayer, scope)
+        _wrap(sublayer, scope, unknown=id(layer) in scope.unknown)
 
 
 def _unwrap(scope: Scope) -> None:
@@ -135,24 +123,30 @@ def _unwrap(scope: Scope) -> None:
         _stack.clear_dropout_masks(layer)
 
 
-def _to_undo(network: Any, phase: PhaseContext) -> list[tf.Variable]:
-    """The variables that the pass may change, but must leave as they were."""
-    weights = []
-    if phase.training and not phase.update_state:
-        weights = network.weights  # Spectral normalisation writes even to a trainable kernel.
-    elif not phase.update_state:
-        custom = [layer for layer in (network, *_stack.sublayers(network)) if not _is_stock(type(layer))]
-        weights = [weight for layer in custom for weight in _stack.own_state(layer)]
-    seeds = []
-    if not phase.fresh_noise and (phase.stochastic or phase.training):
-        seeds = _stack.seeds(network)
-    elif not phase.stochastic:  # Keras' RNN and augmentation layers draw noise even when they will not use it.
-        leaves = [
-            layer for layer in _stack.sublayers(network) if _is_stock(type(layer)) and not _stack.sublayers(layer)
-        ]
-        drawing = [layer for layer in leaves if not isinstance(layer, keras.layers.Dropout)]
-        seeds = [seed for layer in drawing for seed in _stack.seeds(layer)]
-    return [*map(_stack.raw, weights), *seeds]
+def _on_layer_call(method: Callable[..., Any], layer: Any, /, *args: Any, **kwargs: Any) -> Any:
+    scope = active()
+    _wrap(layer, scope, unknown=True)
+    if scope.before_call is not None and args:
+        scope.before_call(layer, args[0])
+    return method(layer, *args, **kwargs)
+
+
+def _on_function_call(method: Callable[..., Any], function: Any, /, *args: Any, **kwargs: Any) -> Any:
+    code = function.python_function
+    is_layer_call = getattr(code, "__name__", "") in ("call", "__call__")
+    if _stack.is_stock(code) and not is_layer_call and not isinstance(code, keras.layers.Layer):
+        return method(function, *args, **kwargs)  # Such as the choice of a kernel in Keras 2's LSTM.
+    args = tuple(map(_as_traced, args))
+    kwargs = {name: _as_traced(value) for name, value in kwargs.items()}
+    layer = getattr(code, "__self__", None)
+    if isinstance(layer, keras.layers.Layer) and code.__name__ == "call":  # It bypasses the layer's wrapper.
+        _wrap(layer, active(), unknown=True)
+        return _call_in_phase(layer, _stack.untraced(function), *args, **kwargs)
+    return _stack.untraced(function)(*args, **kwargs)
+
+
+def _as_traced(argument: Any) -> Any:
+    return tf.constant(argument) if isinstance(argument, np.ndarray) else argument
 
 
 @contextlib.contextmanager
@@ -165,28 +159,26 @@ def _entered(scope: Scope) -> Iterator[Scope]:
 
 
 @contextlib.contextmanager
-def forward_pass(network: Any, phase: PhaseContext) -> Iterator[Scope]:
+def forward_pass(network: Any, phase: PhaseContext, *, building: bool = False) -> Iterator[Scope]:
     """Holds the layers of `network` to `phase`, and collects the losses that they add."""
     outer = current()
-    scope = Scope(phase, [], {}) if outer is None else dataclasses.replace(outer, phase=phase)
-    variables = [] if outer is not None and outer.phase == phase else _to_undo(network, phase)
-    with _lock, _entered(scope):
-        saved = [variable.read_value() for variable in variables]
-        try:
-            _wrap(network, scope)
-            wrap_sublayers(network, scope)
-            yield scope
-        finally:
-            for variable, value in zip(variables, saved):
-                variable.assign(value)
+    scope = Scope(phase) if outer is None else dataclasses.replace(outer, phase=phase)
+    # Wrapping changes the layers themselves, so threads take turns.
+    with _stack.lock:
+        with _entered(scope), contextlib.ExitStack() as stack:
             if outer is None:
-                _unwrap(scope)
+                stack.callback(_unwrap, scope)
+                stack.enter_context(_stack.intercepted(keras.layers.Layer, "__call__", _on_layer_call))
+                stack.enter_context(_stack.intercepted(_stack.Function, "__call__", _on_function_call))
+            if outer is None or outer.phase != phase:
+                stack.enter_context(_writes.held_to(network, phase, building=building))
+            _wrap(network, scope, unknown=outer is not None)
+            _wrap_sublayers(network, scope)
+            yield scope
+        if outer is None:
+            _hidden.adopt(network, list(scope.unknown.values()), phase)
 
 
 def changed(**changes: Any) -> contextlib.AbstractContextManager[Scope]:
     """The pass in progress, with some of its fields replaced."""
     return _entered(dataclasses.replace(active(), **changes))
-
-
-def describe_layer(layer: Any) -> str:
-    return f"{type(layer).__name__} {layer.name!r}"

@@ -1,4 +1,4 @@
-"""Every Keras layer that takes `training` obeys the phase, deep inside a model that gives it the wrong flag."""
+"""Every Keras layer that takes `training` obeys the phase, and so does every kind of model around it."""
 
 import inspect
 
@@ -8,9 +8,8 @@ import pytest
 
 import rlphase
 from rlphase import EVAL, EXPLORE, TRAIN
-from tests.kit import everything, identical, keras_3_only, layers, values
-
-pytestmark = keras_3_only
+from tests.kit import VECTOR, compiled, everything, identical, keras_3_only, layers, values
+from tests.networks.models import KINDS, X
 
 VECTORS, SEQUENCES, IMAGES = (6,), (4, 6), (8, 8, 3)
 RNN = {"units": 4, "dropout": 0.5, "recurrent_dropout": 0.5}
@@ -97,6 +96,7 @@ LEFT_OUT = {
 CASES = NOISY | STATISTICS | CONSTANT | AUGMENTING_WITHOUT_NOISE
 
 
+@keras_3_only
 def test_every_layer_with_a_training_flag_is_accounted_for():
     kinds = {
         name: kind for name, kind in vars(layers).items() if isinstance(kind, type) and issubclass(kind, layers.Layer)
@@ -129,6 +129,7 @@ class Holder(rlphase.Network):
         return self.model(inputs), state
 
 
+@keras_3_only
 @pytest.mark.parametrize("name", [name for name in CASES if hasattr(layers, name)])
 def test_layer_obeys_the_phase(name):
     shape, arguments = CASES[name]
@@ -158,3 +159,45 @@ def test_layer_obeys_the_phase(name):
     else:
         assert np.array_equal(explored, evaluated_now)
         assert np.array_equal(probed, evaluated) == (name in CONSTANT)
+
+
+every_kind = pytest.mark.parametrize("kind", KINDS)
+
+
+@every_kind
+def test_dropout_obeys_the_phase_in_every_kind_of_model(kind):
+    network = rlphase.as_network(KINDS[kind](layers.Dropout(0.5)))
+
+    def run(phase):
+        return network(X, phase=phase)[0].numpy()
+
+    evaluated, start = run(EVAL), everything(network)
+    probed = run(TRAIN.probe())
+    assert np.array_equal(run(EVAL), evaluated)
+    assert identical(everything(network), start)
+    assert np.array_equal(run(TRAIN), probed)
+    noisy = [probed, run(TRAIN), run(EXPLORE)]
+    assert len({outputs.tobytes() for outputs in (evaluated, *noisy)}) == 4
+    if evaluated.shape == X.shape:
+        assert np.array_equal(evaluated, X)
+        assert all(((outputs == 0) | (outputs == 2 * X)).all() for outputs in noisy)
+
+
+@every_kind
+def test_statistics_move_once_in_train_alone_in_every_kind_of_model(kind):
+    norm = layers.BatchNormalization(momentum=0.5)
+    network = rlphase.as_network(KINDS[kind](norm))
+    network(X, phase=EVAL)
+    norm.moving_mean.assign(np.zeros(3, np.float32))
+    for phase in (EVAL, EXPLORE, TRAIN.probe(), TRAIN, EVAL):
+        compiled(lambda phase=phase: network(X * 0 + 8, phase=phase), "graph" if phase == TRAIN else "eager")()
+    assert norm.moving_mean.numpy() == pytest.approx([4, 4, 4])
+    assert {id(weight) for weight in norm.weights} <= {id(weight) for weight in network.weights}
+
+
+@every_kind
+def test_every_kind_of_model_passes_the_audit(kind):
+    def factory():
+        return KINDS[kind](keras.Sequential([layers.BatchNormalization(), layers.Dropout(0.5)]))
+
+    assert rlphase.audit(factory, VECTOR).problems == ()

@@ -18,6 +18,7 @@ from tests.kit import (
     spectral,
     tricky,
 )
+from tests.networks.models import Through
 
 X = np.random.default_rng(0).normal(size=(16, 3)).astype(np.float32)
 SEQUENCES = np.random.default_rng(1).normal(size=(4, 5, 3)).astype(np.float32)
@@ -207,10 +208,20 @@ def test_rnn_dropout_is_drawn_afresh_for_each_pass(mode):
 
 
 def test_state_that_cannot_be_reached_is_refused():
-    inputs = keras.Input((None, 3))
-    for source in (keras.Model(inputs, layers.LSTM(2)(inputs)), layers.Bidirectional(layers.GRU(2))):
-        with pytest.raises(ValueError, match="buried"):
-            as_network(source)
+    class Rewritten(keras.Sequential):
+        def call(self, inputs):
+            return 2 * super().call(inputs[:, None])
+
+    inputs, hidden = keras.Input((None, 3)), layers.GRU(2)
+    for source in (
+        keras.Model(inputs, layers.LSTM(2)(inputs)),
+        layers.Bidirectional(layers.GRU(2)),
+        Rewritten([layers.GRU(2)]),
+        Through(lambda x: hidden(x[:, None])),
+        Through(lambda x: x, layers.GRUCell(2)),
+    ):
+        with pytest.raises(ValueError, match="(LSTM|GRU|Bidirectional).* is buried.*Return a list"):
+            built(source)
 
 
 def test_a_call_that_forgets_its_state_is_told():

@@ -1,0 +1,99 @@
+"""Layers that a network calls but Keras does not track: those in closures, globals and plain objects.
+
+The network adopts what can change in them, so that it is trained, synchronised and saved with the rest.
+"""
+
+import dataclasses
+import weakref
+from collections.abc import Sequence
+from typing import Any
+
+import tensorflow as tf
+
+from rlphase import _stack
+from rlphase.networks._flags import describe_layer, takes_flag
+from rlphase.phase import PhaseContext
+
+
+@dataclasses.dataclass
+class _Record:
+    """What the passes of one network have shown."""
+
+    modes: set[tuple[bool, bool]] = dataclasses.field(default_factory=set)
+    constants: list[Any] = dataclasses.field(default_factory=list)
+    settled: weakref.WeakSet[Any] = dataclasses.field(default_factory=weakref.WeakSet)
+    found_any: bool = False
+
+
+def _record(network: Any) -> _Record:
+    return vars(network).setdefault("_hidden_layers", _Record())
+
+
+def has_hidden_layers(network: Any) -> bool:
+    return _record(network).found_any
+
+
+def constant_weights(network: Any) -> list[tf.Variable]:
+    """The weights of frozen hidden layers. They are not the network's, so several networks may share them."""
+    return [_stack.raw(weight) for layer in _record(network).constants for weight in layer.weights]
+
+
+def adopt_constants(network: Any) -> None:
+    record = _record(network)
+    for layer in record.constants:
+        _stack.adopt_layer(network, layer)
+    record.constants = []
+
+
+def adopt(network: Any, called: Sequence[Any], phase: PhaseContext) -> None:
+    """Takes in the layers that a pass has `called` and that were not known when it began, outermost first."""
+    record, mode = _record(network), (phase.training, phase.stochastic)
+    for layer in called:
+        is_new = layer not in record.settled and _take_in(network, layer)
+        if layer.built:
+            record.settled.add(layer)
+        if not is_new:
+            continue
+        record.found_any = True
+        if mode in record.modes:
+            raise ValueError(
+                f"{describe_layer(layer)} was not there in the pass before, so its weights or its noise would be "
+                "neither trained nor saved. Create it once, in `__init__` or the factory, and not in `call`."
+            )
+    record.modes.add(mode)
+
+
+def _take_in(network: Any, layer: Any) -> bool:
+    """Returns whether the layer had anything new to the network."""
+    tracked = _stack.sublayers(network)
+    if any(layer is each for each in tracked):
+        return False
+    known = {*map(id, map(_stack.raw, network.weights)), *map(id, constant_weights(network))}
+    has_new_weights = any(id(_stack.raw(weight)) not in known for weight in layer.weights)
+    parts = [layer, *_stack.sublayers(layer)]
+    if has_new_weights and (layer.trainable_weights or any(map(_may_write, parts))):
+        _stack.adopt_layer(network, layer)
+        for part in parts:
+            _stack.keep_seed_in_variable(part)
+        return True
+    if has_new_weights:
+        _record(network).constants.append(layer)
+    if _has_no_noise(layer):
+        return has_new_weights
+    _stack.keep_seed_in_variable(layer)
+    known_seeds = set(map(id, _stack.seeds(network)))
+    new_seeds = [seed for seed in _stack.own_seeds(layer) if id(seed) not in known_seeds]
+    for seed in new_seeds:
+        _stack.adopt_seed(network, seed)
+    return has_new_weights or bool(new_seeds)
+
+
+def _may_write(layer: Any) -> bool:
+    """Writes outside training are refused, so a layer that writes has to be told of training."""
+    return layer.trainable and takes_flag(layer) and bool(_stack.own_state(layer))
+
+
+def _has_no_noise(layer: Any) -> bool:
+    """Whether this is a stock layer whose rates of dropout are all zero."""
+    rates = [getattr(layer, name) for name in ("rate", "dropout", "recurrent_dropout") if hasattr(layer, name)]
+    return _stack.is_stock(type(layer)) and bool(rates) and not any(rates)
