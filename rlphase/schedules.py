@@ -2,13 +2,18 @@
 
 import dataclasses
 import math
+import weakref
 from typing import Any, TypeAlias
 
 import tensorflow as tf
+from keras.optimizers.schedules import LearningRateSchedule
 
+from rlphase import _stack
 from rlphase._checks import check_count, check_number
 
 __all__ = ["Linear"]
+
+_STEPS_PER_TABLE = 4096
 
 
 @dataclasses.dataclass(frozen=True)
@@ -36,18 +41,77 @@ class Linear:
         return (1.0 - share) * self.start + share * self.end
 
 
-Rate: TypeAlias = float | Linear
+Rate: TypeAlias = float | Linear | LearningRateSchedule
 
 
 def value_at(rate: Rate, step: Any) -> Any:
-    return rate(step) if isinstance(rate, Linear) else float(rate)
+    """The value of a number or a schedule: a float for a number `step`, and a tensor or a float for a tensor."""
+    if isinstance(rate, Linear):
+        return rate(step)
+    if not isinstance(rate, LearningRateSchedule):
+        return float(rate)
+    if tf.is_tensor(step):
+        return _keras_value(rate, step)
+    if id(rate) not in _tables:
+        _tables[id(rate)] = _Table(rate)
+        weakref.finalize(rate, _tables.pop, id(rate), None)
+    return _tables[id(rate)].value(rate, int(step))
 
 
 def check_rate(name: str, rate: Any, low: float = 0.0, high: float = math.inf, *, above: bool = False) -> None:
-    if callable(rate) and not isinstance(rate, Linear):
+    """Requires a number or a schedule within limits. Of a Keras schedule, only the first value is known."""
+    if isinstance(rate, Linear):
+        values = [rate.start, rate.end]
+    elif isinstance(rate, LearningRateSchedule):
+        with tf.init_scope():
+            values = [float(_keras_value(rate, 0))]
+    elif callable(rate):
         raise TypeError(
-            f"{name} must be a number or an rlphase.schedules.Linear, got {rate!r}. "
-            "A Keras schedule belongs in a Keras optimizer."
+            f"{name} must be a number, an rlphase.schedules.Linear or a Keras LearningRateSchedule, got {rate!r}. "
+            "For a function of your own, subclass keras.optimizers.schedules.LearningRateSchedule."
         )
-    for value in (rate.start, rate.end) if isinstance(rate, Linear) else (rate,):
+    else:
+        values = [rate]
+    for value in values:
         check_number(name, value, low, high, above=above)
+
+
+def _keras_value(schedule: LearningRateSchedule, step: Any) -> tf.Tensor:
+    """Calls a schedule on an int64 step, as Keras does."""
+    return tf.cast(_stack.with_autograph(schedule.__call__)(tf.cast(step, tf.int64)), tf.float32)
+
+
+class _Table:
+    """A Keras schedule's values for the host, many steps at a time: an eager call takes longer than an env step."""
+
+    def __init__(self, schedule: LearningRateSchedule) -> None:
+        self._filled: tuple[int, list[float]] = (-1, [])
+
+        def fill(start: tf.Tensor) -> tf.Tensor:
+            steps = start + tf.range(_STEPS_PER_TABLE, dtype=tf.int64)
+            return tf.map_fn(lambda step: _keras_value(schedule, step), steps, fn_output_signature=tf.float32)
+
+        try:
+            with tf.init_scope():
+                compiled = tf.function(fill, autograph=False, jit_compile=True)
+                trace = compiled.get_concrete_function(tf.TensorSpec((), tf.int64))
+                trace(tf.constant(0, tf.int64))
+        except (TypeError, ValueError, AttributeError, NotImplementedError, tf.errors.OpError):
+            trace = None  # It runs only eagerly.
+        # A schedule that reads a variable may change at any time.
+        self._fill = None if trace is None or trace.variables else trace
+
+    def value(self, schedule: LearningRateSchedule, step: int) -> float:
+        index, position = divmod(step, _STEPS_PER_TABLE)
+        filled_index, values = self._filled
+        if index != filled_index:
+            with tf.init_scope():
+                if self._fill is None:
+                    return float(_keras_value(schedule, step))
+                values = self._fill(tf.constant(step - position, tf.int64)).numpy().tolist()
+            self._filled = index, values
+        return values[position]
+
+
+_tables: dict[int, _Table] = {}
+"""By the id of the schedule, which need not be hashable."""

@@ -6,18 +6,18 @@ from typing import Any
 import tensorflow as tf
 
 from rlphase._checks import check_number
-from rlphase.optimizers._optimizer import Optimizer
+from rlphase.optimizers._optimizer import WithLearningRate
 from rlphase.optimizers._problem import Outcome, Problem, Task
-from rlphase.optimizers._variables import Served, Tensors, read, scaled
+from rlphase.optimizers._variables import Served, Tensors, choose, read, scaled, write
 from rlphase.optimizers._vectors import Unpacked, pack
 from rlphase.schedules import Rate, check_rate
 
 
-class Adam(Optimizer):
+class Adam(WithLearningRate):
     """The steps of `Gradient(keras.optimizers.Adam(...))`, but faster, and with rates that take schedules.
 
     Args:
-        learning_rate: the size of the step.
+        learning_rate: the size of the step. It can be assigned to later.
         beta_1: the decay of the mean of the gradients.
         beta_2: the decay of the mean of their squares.
         epsilon: added to the root of the latter.
@@ -35,17 +35,18 @@ class Adam(Optimizer):
         weight_decay: Rate = 0.0,
         clip_norm: Rate | None = None,
     ) -> None:
-        check_rate("learning_rate", learning_rate)
+        self.learning_rate = learning_rate
         check_number("beta_1", beta_1, 0.0, 1 - 1e-7)
         check_number("beta_2", beta_2, 0.0, 1 - 1e-7)
         check_number("epsilon", epsilon, 0.0, above=True)
         check_rate("weight_decay", weight_decay)
         if clip_norm is not None:
             check_rate("clip_norm", clip_norm, above=True)
-        self._learning_rate, self._weight_decay, self._clip_norm = learning_rate, weight_decay, clip_norm
+        self._weight_decay, self._clip_norm = weight_decay, clip_norm
         self._beta_1, self._beta_2, self._epsilon = beta_1, beta_2, epsilon
 
     def _prepare(self, served: Served, seed: int) -> None:
+        super()._prepare(served, seed)
         self._count, zeros = tf.Variable(0, dtype=tf.int64, trainable=False), pack(served.zero_step())
         self._means, self._squares = ([tf.Variable(zero, trainable=False) for zero in zeros] for _ in range(2))
 
@@ -56,14 +57,15 @@ class Adam(Optimizer):
         return self._own_slots()
 
     def _run(self, task: Task) -> Outcome:
-        problem, rate = Problem(task), task.rate(self._learning_rate)
+        problem, rate = Problem(task), self._rate.value(task)
         problem.gradients()
-        gradients, finite = scaled(problem._packed_gradients, problem._clipping(self._clip_norm)), problem._finite
-        count = tf.cast(self._count.assign_add(tf.cast(finite, tf.int64)), tf.float32)
+        gradients = scaled(problem._packed_gradients, problem._clipping(self._clip_norm))
+        slots = read(self._own_slots())
+        count = tf.cast(self._count + 1, tf.float32)
         size = rate * tf.sqrt(1 - self._beta_2**count) / (1 - self._beta_1**count)
 
         def average(slot: tf.Variable, value: tf.Tensor, decay: float) -> tf.Tensor:
-            return slot.assign(tf.where(finite, slot + (value - slot) * (1 - decay), slot))
+            return slot + (value - slot) * (1 - decay)
 
         means = [average(slot, gradient, self._beta_1) for slot, gradient in zip(self._means, gradients)]
         squares = [average(slot, tf.square(gradient), self._beta_2) for slot, gradient in zip(self._squares, gradients)]
@@ -73,10 +75,12 @@ class Adam(Optimizer):
             decay = scaled(read(problem.variables), rate * task.rate(self._weight_decay))
             step = [entry - less if used else entry for entry, less, used in zip(step, decay, problem._has_gradient)]
         step = _constrained(step, task.served.only_trainable(task.served.given))
-        return problem._outcome(step, finite)._replace(meant=rate > 0)
+        outcome = problem._outcome(step)
+        write(self._own_slots(), choose(outcome.finite, [self._count + 1, *means, *squares], slots))
+        return outcome._replace(meant=rate > 0)
 
     def __repr__(self) -> str:
-        return f"Adam({self._learning_rate})"
+        return f"Adam({self.learning_rate})"
 
 
 def _constrained(step: Tensors, variables: Sequence[Any]) -> Tensors:

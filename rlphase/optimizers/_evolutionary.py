@@ -5,14 +5,14 @@ import math
 import tensorflow as tf
 
 from rlphase._checks import check_count
-from rlphase.optimizers._optimizer import Random
+from rlphase.optimizers._optimizer import Random, WithLearningRate
 from rlphase.optimizers._problem import Problem
 from rlphase.optimizers._variables import Tensors
 from rlphase.optimizers._vectors import from_vector
 from rlphase.schedules import Rate, check_rate
 
 
-class Evolutionary(Random):
+class Evolutionary(WithLearningRate, Random):
     """The mean of Gaussian perturbations, each signed by whether it lowered the loss.
 
     Args:
@@ -22,18 +22,19 @@ class Evolutionary(Random):
     """
 
     def __init__(self, learning_rate: Rate, samples: Rate = 1, *, seed: int | None = None) -> None:
-        check_rate("learning_rate", learning_rate)
+        self.learning_rate = learning_rate
         check_rate("samples", samples, 1)
         if seed is not None:
             check_count("seed", seed, minimum=0)
-        self._learning_rate, self._samples, self._seed = learning_rate, samples, seed
+        self._samples, self._seed = samples, seed
 
     def compute_step(self, problem: Problem) -> Tensors:
         size = sum(math.prod(variable.shape) for variable in problem.variables)
         samples, start = problem._task.count(self._samples), problem.trial_loss()
+        deviation = self._rate.value(problem._task)
 
         def add_sample(index: tf.Tensor, total: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
-            perturbation = problem.rate(self._learning_rate) * self._draws.normal(size)
+            perturbation = deviation * self._draws.normal(size)
             loss = problem.trial_loss(from_vector(perturbation, problem.variables))
             sign = tf.where(loss < start, 1.0, tf.where(loss == start, 0.0, -1.0))
             return index + 1, total + sign * perturbation

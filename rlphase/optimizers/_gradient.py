@@ -4,12 +4,13 @@ import itertools
 from typing import Any
 
 import tensorflow as tf
+from keras.optimizers.schedules import LearningRateSchedule
 
 from rlphase import _stack
 from rlphase._checks import check_number
 from rlphase.optimizers._optimizer import Optimizer
 from rlphase.optimizers._problem import Outcome, Problem, Task
-from rlphase.optimizers._variables import Served, Tensors, choose, only_if, read, scaled, subtracted, write
+from rlphase.optimizers._variables import Served, Tensors, only_if, read, scaled, subtracted, write
 from rlphase.schedules import Rate, check_rate
 
 _CLAIMED = "_rlphase_claimed"
@@ -31,14 +32,33 @@ class Gradient(Optimizer):
             )
         if hasattr(keras_optimizer, "inner_optimizer") or getattr(keras_optimizer, "loss_scale_factor", None):
             raise ValueError(
-                "This Keras optimizer expects a scaled loss, and would shrink every step. Leave out loss scaling; "
-                "mixed_bfloat16 needs none."
+                "This Keras optimizer expects a scaled loss, and would shrink every step. Leave out its loss scaling: "
+                "rlphase scales the gradients of float16 layers itself."
             )
-        if isinstance(rate := keras_optimizer.get_config().get("learning_rate"), float):
-            check_number("learning_rate", rate, 0.0)
+        rate = _stack.learning_rate_setting(keras_optimizer)
+        if rate is not None and not callable(rate):
+            with tf.init_scope():
+                check_number("learning_rate", float(tf.convert_to_tensor(rate)), 0.0)
         if clip_norm is not None:
             check_rate("clip_norm", clip_norm, above=True)
         self._keras, self._clip_norm = keras_optimizer, clip_norm
+
+    @property
+    def learning_rate(self) -> float | None:
+        """The rate of the Keras optimizer's next step. A number can be assigned, unless it follows a schedule."""
+        rate = _stack.learning_rate_setting(self._keras)
+        if callable(rate):
+            rate = (
+                rate(tf.convert_to_tensor(self._keras.iterations)) if isinstance(rate, LearningRateSchedule) else rate()
+            )
+        return None if rate is None else float(tf.convert_to_tensor(rate))
+
+    @learning_rate.setter
+    def learning_rate(self, rate: float) -> None:
+        check_number("learning_rate", rate, 0.0)
+        if callable(_stack.learning_rate_setting(self._keras)):
+            raise ValueError("This Keras optimizer follows a schedule. To assign its rate, create it with a number.")
+        self._keras.learning_rate = rate
 
     def _prepare(self, served: Served, seed: int) -> None:
         if vars(self._keras).get(_CLAIMED) or int(self._keras.iterations) > 0:
@@ -52,24 +72,22 @@ class Gradient(Optimizer):
     def _own_slots(self) -> list[tf.Variable]:
         return _stack.optimizer_variables(self._keras)
 
-    def _guarded_by_itself(self, served: Served) -> list[tf.Variable]:
-        return [*served.trainable, *self._own_slots()]
-
     def _run(self, task: Task) -> Outcome:
         variables, given = task.served.trainable, task.served.only_trainable(task.served.given)
-        unwritten, problem = read(variables), Problem(task)
+        problem = Problem(task)
         gradients = scaled(problem.gradients(), problem._clipping(self._clip_norm))
 
         def apply(_: Tensors) -> Tensors:
             self._keras.apply_gradients(itertools.compress(zip(gradients, given), problem._has_gradient))
             return []
 
-        before = choose(problem._finite, read(variables), unwritten)
-        write(variables, before)
-        only_if(problem._finite, apply, [])
+        # A step that is not finite is rewound. But only Keras' own optimizers are sure to list all their slots.
+        can_be_rewound = type(self._keras).__module__.startswith("keras.")
+        before = read(variables)
+        only_if(can_be_rewound or problem._finite, apply, [])
         after = read(variables)
         write(variables, before)
-        return problem._outcome(subtracted(after, before), problem._finite)._replace(landing=after)
+        return problem._outcome(subtracted(after, before))._replace(landing=after)
 
     def __repr__(self) -> str:
         return f"Gradient({type(self._keras).__name__})"

@@ -4,6 +4,7 @@ from collections.abc import Callable
 
 import tensorflow as tf
 
+from rlphase.optimizers._loss_scaling import ScalingTape
 from rlphase.optimizers._optimizer import Optimizer
 from rlphase.optimizers._problem import Problem
 from rlphase.optimizers._variables import Tensors, dense
@@ -34,13 +35,13 @@ class NaturalGradient(Optimizer):
         damping, max_kl = (tf.cast(problem.rate(rate), gradient.dtype) for rate in (self._damping, self._max_kl))
 
         def fisher_times(vector: tf.Tensor) -> tf.Tensor:
-            pieces = from_vector(vector, variables)
+            pieces, outer = from_vector(vector, variables), ScalingTape(variables)
             with task.moved(None):
-                with tf.GradientTape() as outer:
+                with outer.recording():
                     with tf.GradientTape() as inner:
                         kl = divergence()
                     slopes = dense(inner.gradient(kl, variables), variables)
-                return to_vector(dense(outer.gradient(slopes, variables, pieces), variables))
+                return to_vector(dense(outer.gradients(slopes, pieces), variables))
 
         direction, curved = _conjugate_gradient(
             lambda vector: fisher_times(vector) + damping * vector, -gradient, task.count(self._iterations)

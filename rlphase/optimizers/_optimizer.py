@@ -1,19 +1,23 @@
 """The base class: turns a rule for the step into safe, explicit deltas."""
 
+import numbers
 import warnings
 import zlib
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import tensorflow as tf
+from keras.optimizers.schedules import LearningRateSchedule
 
 from rlphase import _stack
 from rlphase._compiled import Metrics, map_tensors
 from rlphase.objectives._objective import as_objective, fixed_reference
+from rlphase.optimizers._learning_rate import LearningRate
 from rlphase.optimizers._problem import Outcome, Problem, Task
-from rlphase.optimizers._variables import Served, Tensors, choose, raw_variables, read, subtracted, write
+from rlphase.optimizers._variables import Served, Tensors, changes, choose, raw_variables, read, write
 from rlphase.optimizers._vectors import norm
 from rlphase.phase import TRAIN, PhaseContext, check_phase
+from rlphase.schedules import Linear, Rate
 
 MOST_SKIPS_IN_A_ROW = 5
 IDLE_UPDATES = 100
@@ -23,7 +27,7 @@ _CALLS, _SKIPPED, _SKIPS_IN_A_ROW, _MOVES = range(4)
 
 
 class NonFiniteError(FloatingPointError):
-    """Several steps in a row had a loss or gradient that was not finite."""
+    """Several steps in a row had a loss, gradient or step that was not finite."""
 
 
 class Update(NamedTuple):
@@ -42,12 +46,34 @@ class Optimizer:
     _agent_clock: Callable[[], tf.Tensor] | None = None
     _warned: frozenset[int] = frozenset()
     _looked_at = 0
+    _traced = False
 
     def __init_subclass__(cls) -> None:
         if "compute_step" in vars(cls) and cls._run is not Optimizer._run:
             raise TypeError(
                 f"{cls.__name__} overrides compute_step, which its base class never calls. "
                 "Subclass rlphase.optimizers.Optimizer itself."
+            )
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if not name.startswith("_") and not isinstance(getattr(type(self), name, None), property):
+            self._check_assignment(name, value)
+        super().__setattr__(name, value)
+
+    def _check_assignment(self, name: str, value: Any) -> None:
+        """A setting that is assigned to must not be ignored in silence."""
+        kind = type(self).__name__
+        if type(self).__module__.startswith("rlphase.") and (f"_{name}" in vars(self) or name == "learning_rate"):
+            raise AttributeError(
+                f"{kind}'s {name} cannot be assigned to. Only the learning_rate of an Adam, Gradient or Evolutionary "
+                "can; for another setting, give the constructor a schedule."
+            )
+        is_setting = isinstance(value, numbers.Real | Linear | LearningRateSchedule) and hasattr(self, name)
+        if self._traced and is_setting and tf.executing_eagerly() and value is not getattr(self, name):
+            warnings.warn(
+                f"The compiled update keeps the {name} that this {kind} had when it was traced. Use a schedule, or "
+                "keep the value in a tf.Variable and call its `assign`.",
+                stacklevel=3,
             )
 
     def compute_step(self, problem: Problem) -> Sequence[tf.Tensor]:
@@ -105,7 +131,7 @@ class Optimizer:
 
     @property
     def skipped(self) -> int:
-        """How many steps changed nothing because their loss or gradient was not finite."""
+        """How many steps changed nothing because they, their loss or their gradient were not finite."""
         return 0 if self._served is None else int(self._counters[_SKIPPED])
 
     def check(self) -> None:
@@ -127,8 +153,8 @@ class Optimizer:
         if (skips := counters[_SKIPS_IN_A_ROW]) >= MOST_SKIPS_IN_A_ROW:
             self._counters[_SKIPS_IN_A_ROW].assign(0)
             raise NonFiniteError(
-                f"The loss or its gradient was NaN or infinite in {skips} steps in a row, which changed nothing. "
-                "Look at the scale of rewards and observations, the learning rate, and any log, root or "
+                f"The loss, its gradient or the step was NaN or infinite in {skips} steps in a row, which changed "
+                "nothing. Look at the scale of rewards and observations, the learning rate, and any log, root or "
                 'division in the network or loss. compile="eager" lets a debugger in.'
             )
 
@@ -194,12 +220,16 @@ class Optimizer:
         before, kept = read(served.all), read(state)
         outcome = self._run(task)
         task.take(outcome)
+        size = norm(outcome.step)
         if outcome.finite is not True:
+            outcome = outcome._replace(finite=outcome.finite & tf.math.is_finite(size))
             write(state, choose(outcome.finite, read(state), kept))
         self._counters.assign(_counted(counters, outcome.finite, outcome.meant), read_value=False)
-        moved = tf.where(outcome.finite, norm(outcome.step), 0.0)
+        moved = tf.where(outcome.finite, size, 0.0)
+        for part in self._parts():
+            part._traced |= not tf.executing_eagerly()
         metrics = {"loss": outcome.loss, "gradient_norm": outcome.gradient_norm, "update_norm": moved}
-        return Update(subtracted(read(served.all), before), metrics)
+        return Update(changes(read(served.all), before), metrics)
 
     def _run(self, task: Task) -> Outcome:
         problem = Problem(task)
@@ -209,7 +239,7 @@ class Optimizer:
                 f"{type(self).__name__}.compute_step must return one tensor for each of problem.variables, of "
                 f"shapes {[tuple(v.shape) for v in problem.variables]}; got {[tuple(s.shape) for s in step]}."
             )
-        return problem._outcome(step, problem._finite & tf.math.is_finite(norm(step)))
+        return problem._outcome(step)
 
     def _guarded_by_itself(self, served: Served) -> list[tf.Variable]:
         """What a step that is not finite leaves as it was. To be rewound, all else is copied in every step."""
@@ -279,6 +309,28 @@ class Optimizer:
 
     def __repr__(self) -> str:
         return f"{type(self).__name__}({', '.join(map(repr, self._inner()))})"
+
+
+class WithLearningRate(Optimizer):
+    """An optimizer whose learning rate can be read and assigned to."""
+
+    _rate: LearningRate
+
+    @property
+    def learning_rate(self) -> Rate:
+        """The number or schedule. A number that is assigned holds from the next step on, compiled or not."""
+        return self._rate.setting
+
+    @learning_rate.setter
+    def learning_rate(self, setting: Rate) -> None:
+        if hasattr(self, "_rate"):
+            self._rate.assign(setting)
+        else:
+            self._rate = LearningRate(setting)
+
+    def _prepare(self, served: Served, seed: int) -> None:
+        super()._prepare(served, seed)
+        self._rate.build()
 
 
 def count_skipped(optimizer: Optimizer, count: int) -> None:

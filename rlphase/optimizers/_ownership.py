@@ -1,15 +1,19 @@
 """What an agent does with an optimizer, apart from asking it for updates."""
 
 import copy
+import numbers
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import tensorflow as tf
+from keras.optimizers.schedules import LearningRateSchedule
 
 from rlphase import _stack
 from rlphase.optimizers._gradient import Gradient, as_optimizer
-from rlphase.optimizers._optimizer import Optimizer
+from rlphase.optimizers._learning_rate import LearningRate
+from rlphase.optimizers._optimizer import Optimizer, WithLearningRate
 from rlphase.optimizers._wrappers import Wrapper
+from rlphase.schedules import Linear, value_at
 
 
 def attach(
@@ -28,12 +32,24 @@ def state_variables(optimizer: Optimizer) -> list[tf.Variable]:
     return optimizer._state()
 
 
+def current_learning_rate(optimizer: Optimizer, steps: int) -> float | None:
+    """The learning rate of the first part that has one, at the agent's `steps`. Keras' optimizers count updates."""
+    for part in optimizer._parts():
+        rate: Any = getattr(part, "learning_rate", None)
+        if isinstance(rate, (numbers.Real, Linear, LearningRateSchedule, tf.Variable)):
+            return float(value_at(rate, steps))
+    return None
+
+
 def unattached(optimizer: Any) -> Any:
     """A new optimizer with the same settings, which serves no variables yet."""
     if isinstance(optimizer, _stack.OPTIMIZER_TYPES):
-        return type(optimizer).from_config(optimizer.get_config())
+        return _stack.fresh_optimizer(optimizer)
     fresh = copy.copy(optimizer)
     fresh._served = fresh._agent_clock = None
+    fresh._traced, fresh._warned, fresh._looked_at = False, frozenset(), 0
+    if isinstance(fresh, WithLearningRate):
+        fresh._rate = LearningRate(fresh.learning_rate)
     if isinstance(fresh, Gradient):
         fresh._keras = unattached(fresh._keras)
     if isinstance(fresh, Wrapper):

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 import tensorflow as tf
 
 from rlphase.objectives._objective import Objective, fixed_reference
+from rlphase.optimizers._loss_scaling import ScalingTape
 from rlphase.optimizers._variables import Served, Tensors, added, dense, read, write
 from rlphase.optimizers._vectors import Unpacked, norm, pack
 from rlphase.phase import PhaseContext
@@ -93,19 +94,18 @@ class Problem:
         self._task = task
         self.variables: list[tf.Variable] = task.served.trainable
         seeds = read(task.served.seeds)
-        with tf.GradientTape(watch_accessed_variables=False) as tape:
-            tape.watch(self.variables)
+        self._tape = ScalingTape(self.variables)
+        with self._tape.recording():
             self.loss: tf.Tensor = task.mean_loss(task.phase)
         self._next_seeds = read(task.served.seeds)
         write(task.served.seeds, seeds)
-        self._tape = tape
         self._gradients: Tensors | None = None
         self._gradient_norm = tf.constant(0.0)
 
     def gradients(self) -> Tensors:
         """The gradient of the loss for each variable; zeros where the loss does not depend on it."""
         if self._gradients is None:
-            found = self._tape.gradient(self.loss, self.variables)
+            found = self._tape.gradients([self.loss])
             self._has_gradient = [gradient is not None for gradient in found]
             if not any(self._has_gradient):
                 raise ValueError(
@@ -117,8 +117,8 @@ class Problem:
             self._gradient_norm = norm(Unpacked(self._packed_gradients, self.variables))
         return list(self._gradients)
 
-    def _outcome(self, step: Tensors, finite: tf.Tensor) -> Outcome:
-        loss = tf.cast(self.loss, tf.float32)
+    def _outcome(self, step: Tensors) -> Outcome:
+        loss, finite = tf.cast(self.loss, tf.float32), self._finite & tf.math.is_finite(norm(step))
         return Outcome(step, self._next_seeds, loss, self._gradient_norm, finite, tf.constant(True))
 
     def _clipping(self, clip_norm: Rate | None) -> tf.Tensor:

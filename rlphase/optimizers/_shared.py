@@ -20,6 +20,8 @@ def blend(shared: tf.Tensor, before: tf.Tensor, written: tf.Tensor, *, trainable
 
     Writes do not add up as steps do: two learners who each lower a variance would take it below zero.
     """
+    if shared.dtype == tf.bool:
+        return tf.where(written == before, shared, written)
     if not shared.dtype.is_floating:
         return shared + (written - before)
     if not trainable:

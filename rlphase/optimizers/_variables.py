@@ -80,7 +80,10 @@ def apply_deltas(variables: Sequence[Any], deltas: Sequence[Any]) -> None:
     tensors = [tf.convert_to_tensor(delta) for delta in deltas]
     _check_matching("deltas", tensors, variables)
     for variable, delta in zip(targets, tensors):
-        variable.assign_add(tf.cast(delta, variable.dtype))
+        if variable.dtype == tf.bool:
+            variable.assign(tf.cast(variable, tf.int32) + tf.cast(delta, tf.int32) > 0)
+        else:
+            variable.assign_add(tf.cast(delta, variable.dtype))
 
 
 def read(variables: Sequence[tf.Variable]) -> Tensors:
@@ -88,8 +91,9 @@ def read(variables: Sequence[tf.Variable]) -> Tensors:
 
 
 def write(variables: Sequence[tf.Variable], values: Sequence[tf.Tensor]) -> None:
-    for variable, value in zip(variables, values, strict=True):
-        variable.assign(value, read_value=False)
+    with _stack.lock:  # A probe in another thread would put back the values from before.
+        for variable, value in zip(variables, values, strict=True):
+            variable.assign(value, read_value=False)
 
 
 def choose(condition: tf.Tensor, these: Sequence[tf.Tensor], those: Sequence[tf.Tensor]) -> Tensors:
@@ -114,6 +118,15 @@ def added(first: Sequence[tf.Tensor], second: Sequence[tf.Tensor]) -> Tensors:
 
 def subtracted(first: Sequence[tf.Tensor], second: Sequence[tf.Tensor]) -> Tensors:
     return [one - other for one, other in zip(first, second, strict=True)]
+
+
+def changes(after: Sequence[tf.Tensor], before: Sequence[tf.Tensor]) -> Tensors:
+    """The deltas of any variables. That of a boolean is -1, 0 or 1."""
+
+    def as_numbers(values: Sequence[tf.Tensor]) -> Tensors:
+        return [tf.cast(value, tf.int32) if value.dtype == tf.bool else value for value in values]
+
+    return subtracted(as_numbers(after), as_numbers(before))
 
 
 def scaled(tensors: Sequence[tf.Tensor], factor: Any) -> Tensors:
