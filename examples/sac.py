@@ -2,6 +2,7 @@
 
 import common
 import keras
+import tensorflow as tf
 
 import rlphase
 from rlphase.networks import MLP
@@ -25,17 +26,33 @@ def droq(env, seed, width=64):
     )
 
 
-def crossq(env, seed, width=64):
+class BatchRenorm(keras.layers.BatchNormalization):
+    """Plain BatchNorm for `warmup` updates; then corrected toward the moving statistics, within limits."""
+
+    def __init__(self, warmup, **kwargs):
+        super().__init__(**kwargs)
+        self.warmup = warmup
+        self.passes = self.add_weight(name="passes", shape=(), dtype="int64", initializer="zeros", trainable=False)
+
+    def call(self, inputs, training=False):
+        if not training:
+            return super().call(inputs, training=False)
+        mean, variance = tf.nn.moments(tf.stop_gradient(inputs), axes=0)
+        deviation = tf.sqrt(self.moving_variance + self.epsilon)
+        scale = tf.clip_by_value(tf.sqrt(variance + self.epsilon) / deviation, 1 / 3, 3)
+        shift = tf.clip_by_value((mean - self.moving_mean) / deviation, -5, 5)
+        plain = super().call(inputs, training=True)
+        corrected = (plain - self.beta) * scale + self.gamma * shift + self.beta
+        self.passes.assign_add(1)
+        return tf.where(self.passes > self.warmup, corrected, plain)
+
+
+def crossq(env, seed, width=64, warmup=1000):
     """Bhatt et al. (2024): batch renormalisation over steps and next steps together takes the place of targets."""
 
     def torso():
-        def renorm():
-            return keras.layers.BatchNormalization(
-                renorm=True, renorm_clipping={"rmin": 1 / 3, "rmax": 3.0, "dmax": 5.0}
-            )
-
         dense = [keras.layers.Dense(width, activation="relu") for _ in range(2)]
-        return [renorm(), dense[0], renorm(), dense[1], renorm()]
+        return [BatchRenorm(warmup), dense[0], BatchRenorm(warmup), dense[1], BatchRenorm(warmup)]
 
     return rlphase.SAC(
         env.observation_space,
