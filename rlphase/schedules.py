@@ -50,7 +50,7 @@ def value_at(rate: Rate, step: Any) -> Any:
         return rate(step)
     if not isinstance(rate, LearningRateSchedule):
         return float(rate)
-    if tf.is_tensor(step):
+    if isinstance(step, (tf.Tensor, tf.Variable)):
         return _keras_value(rate, step)
     if id(rate) not in _tables:
         _tables[id(rate)] = _Table(rate)

@@ -7,8 +7,8 @@ import tensorflow as tf
 
 from rlphase._checks import check_number
 from rlphase.optimizers._optimizer import WithLearningRate
-from rlphase.optimizers._problem import Outcome, Problem, Task
-from rlphase.optimizers._variables import Served, Tensors, choose, read, scaled, write
+from rlphase.optimizers._problem import Outcome, Problem, Task, fails_only_by_rate
+from rlphase.optimizers._variables import Served, Tensors, read, scaled
 from rlphase.optimizers._vectors import Unpacked, pack
 from rlphase.schedules import Rate, check_rate
 
@@ -54,18 +54,18 @@ class Adam(WithLearningRate):
         return [self._count, *self._means, *self._squares]
 
     def _guarded_by_itself(self, served: Served) -> list[tf.Variable]:
-        return self._own_slots()
+        return self._own_slots() if fails_only_by_rate(served, self._epsilon) else []
 
     def _run(self, task: Task) -> Outcome:
         problem, rate = Problem(task), self._rate.value(task)
         problem.gradients()
         gradients = scaled(problem._packed_gradients, problem._clipping(self._clip_norm))
-        slots = read(self._own_slots())
-        count = tf.cast(self._count + 1, tf.float32)
+        finite = problem._finite_at(rate * (1 + task.rate(self._weight_decay)))
+        count = tf.cast(self._count.assign_add(tf.cast(finite, tf.int64)), tf.float32)
         size = rate * tf.sqrt(1 - self._beta_2**count) / (1 - self._beta_1**count)
 
         def average(slot: tf.Variable, value: tf.Tensor, decay: float) -> tf.Tensor:
-            return slot + (value - slot) * (1 - decay)
+            return slot.assign(tf.where(finite, slot + (value - slot) * (1 - decay), slot))
 
         means = [average(slot, gradient, self._beta_1) for slot, gradient in zip(self._means, gradients)]
         squares = [average(slot, tf.square(gradient), self._beta_2) for slot, gradient in zip(self._squares, gradients)]
@@ -75,9 +75,7 @@ class Adam(WithLearningRate):
             decay = scaled(read(problem.variables), rate * task.rate(self._weight_decay))
             step = [entry - less if used else entry for entry, less, used in zip(step, decay, problem._has_gradient)]
         step = _constrained(step, task.served.only_trainable(task.served.given))
-        outcome = problem._outcome(step)
-        write(self._own_slots(), choose(outcome.finite, [self._count + 1, *means, *squares], slots))
-        return outcome._replace(meant=rate > 0)
+        return problem._outcome(step, finite)._replace(meant=rate > 0)
 
     def __repr__(self) -> str:
         return f"Adam({self.learning_rate})"

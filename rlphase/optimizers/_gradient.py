@@ -9,7 +9,7 @@ from keras.optimizers.schedules import LearningRateSchedule
 from rlphase import _stack
 from rlphase._checks import check_number
 from rlphase.optimizers._optimizer import Optimizer
-from rlphase.optimizers._problem import Outcome, Problem, Task
+from rlphase.optimizers._problem import Outcome, Problem, Task, fails_only_by_rate
 from rlphase.optimizers._variables import Served, Tensors, only_if, read, scaled, subtracted, write
 from rlphase.schedules import Rate, check_rate
 
@@ -46,12 +46,8 @@ class Gradient(Optimizer):
     @property
     def learning_rate(self) -> float | None:
         """The rate of the Keras optimizer's next step. A number can be assigned, unless it follows a schedule."""
-        rate = _stack.learning_rate_setting(self._keras)
-        if callable(rate):
-            rate = (
-                rate(tf.convert_to_tensor(self._keras.iterations)) if isinstance(rate, LearningRateSchedule) else rate()
-            )
-        return None if rate is None else float(tf.convert_to_tensor(rate))
+        rate = self._next_rate()
+        return None if rate is None else float(rate)
 
     @learning_rate.setter
     def learning_rate(self, rate: float) -> None:
@@ -72,6 +68,19 @@ class Gradient(Optimizer):
     def _own_slots(self) -> list[tf.Variable]:
         return _stack.optimizer_variables(self._keras)
 
+    def _guarded_by_itself(self, served: Served) -> list[tf.Variable]:
+        epsilon = getattr(self._keras, "epsilon", 1.0)
+        is_stock = _stack.is_stock(type(self._keras)) and isinstance(epsilon, int | float)
+        return self._own_slots() if is_stock and fails_only_by_rate(served, epsilon) else []
+
+    def _next_rate(self) -> tf.Tensor | None:
+        rate = _stack.learning_rate_setting(self._keras)
+        if isinstance(rate, LearningRateSchedule):
+            rate = rate(tf.convert_to_tensor(self._keras.iterations))
+        elif callable(rate):
+            rate = rate()
+        return None if rate is None else tf.convert_to_tensor(rate)
+
     def _run(self, task: Task) -> Outcome:
         variables, given = task.served.trainable, task.served.only_trainable(task.served.given)
         problem = Problem(task)
@@ -81,13 +90,13 @@ class Gradient(Optimizer):
             self._keras.apply_gradients(itertools.compress(zip(gradients, given), problem._has_gradient))
             return []
 
-        # A step that is not finite is rewound. But only Keras' own optimizers are sure to list all their slots.
-        can_be_rewound = type(self._keras).__module__.startswith("keras.")
+        rate = self._next_rate()
+        finite = problem._finite if rate is None else problem._finite_at(tf.cast(rate, tf.float32))
         before = read(variables)
-        only_if(can_be_rewound or problem._finite, apply, [])
+        only_if(finite, apply, [])
         after = read(variables)
         write(variables, before)
-        return problem._outcome(subtracted(after, before))._replace(landing=after)
+        return problem._outcome(subtracted(after, before), finite)._replace(landing=after)
 
     def __repr__(self) -> str:
         return f"Gradient({type(self._keras).__name__})"

@@ -1,5 +1,6 @@
 """The base class: turns a rule for the step into safe, explicit deltas."""
 
+import math
 import numbers
 import warnings
 import zlib
@@ -225,7 +226,9 @@ class Optimizer:
             outcome = outcome._replace(finite=outcome.finite & tf.math.is_finite(size))
             write(state, choose(outcome.finite, read(state), kept))
         self._counters.assign(_counted(counters, outcome.finite, outcome.meant), read_value=False)
-        moved = tf.where(outcome.finite, size, 0.0)
+        # Agents call `check` when a metric is not finite, so one of them has to show a skipped step.
+        is_shown = ~tf.math.is_finite(outcome.loss + outcome.gradient_norm)
+        moved = tf.where(outcome.finite, size, tf.where(is_shown, 0.0, math.nan))
         for part in self._parts():
             part._traced |= not tf.executing_eagerly()
         metrics = {"loss": outcome.loss, "gradient_norm": outcome.gradient_norm, "update_norm": moved}
@@ -239,7 +242,7 @@ class Optimizer:
                 f"{type(self).__name__}.compute_step must return one tensor for each of problem.variables, of "
                 f"shapes {[tuple(v.shape) for v in problem.variables]}; got {[tuple(s.shape) for s in step]}."
             )
-        return problem._outcome(step)
+        return problem._outcome(step, problem._finite)
 
     def _guarded_by_itself(self, served: Served) -> list[tf.Variable]:
         """What a step that is not finite leaves as it was. To be rewound, all else is copied in every step."""

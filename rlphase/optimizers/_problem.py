@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import math
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
@@ -82,6 +83,14 @@ class Task:
         return Outcome(self.served.zero_step(), read(self.served.seeds), zero, zero, True, False)
 
 
+def fails_only_by_rate(served: Served, epsilon: float) -> bool:
+    """Whether a stock rule's step from a finite gradient is finite unless `Problem._finite_at` says otherwise.
+
+    Then its slots can be guarded before the step. To rewind them after it makes a small update a third slower.
+    """
+    return epsilon > 1e-30 and all(given.constraint is None for given in served.only_trainable(served.given))
+
+
 class Problem:
     """What `Optimizer.compute_step` is given. The step's one real forward pass has been made.
 
@@ -117,8 +126,8 @@ class Problem:
             self._gradient_norm = norm(Unpacked(self._packed_gradients, self.variables))
         return list(self._gradients)
 
-    def _outcome(self, step: Tensors) -> Outcome:
-        loss, finite = tf.cast(self.loss, tf.float32), self._finite & tf.math.is_finite(norm(step))
+    def _outcome(self, step: Tensors, finite: tf.Tensor) -> Outcome:
+        loss, finite = tf.cast(self.loss, tf.float32), finite & tf.math.is_finite(norm(step))
         return Outcome(step, self._next_seeds, loss, self._gradient_norm, finite, tf.constant(True))
 
     def _clipping(self, clip_norm: Rate | None) -> tf.Tensor:
@@ -131,6 +140,11 @@ class Problem:
     def _finite(self) -> tf.Tensor:
         """Whether the loss is finite, and the gradients too if they have been asked for."""
         return tf.math.is_finite(tf.cast(self.loss, tf.float32)) & tf.math.is_finite(self._gradient_norm)
+
+    def _finite_at(self, rate: tf.Tensor) -> tf.Tensor:
+        """Whether a step at this rate will be finite, be it the size of the gradient or of order 1 in each entry."""
+        entries = sum(math.prod(variable.shape) for variable in self.variables)
+        return self._finite & tf.math.is_finite(tf.square(rate * tf.maximum(self._gradient_norm, entries**0.5)))
 
     def trial_loss(self, step: Sequence[tf.Tensor] | None = None) -> tf.Tensor:
         """The mean loss if `step` were taken, under the same noise. It changes nothing."""

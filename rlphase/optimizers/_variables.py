@@ -1,5 +1,6 @@
 """Reading, writing and sorting the variables that an optimizer serves."""
 
+import weakref
 from collections.abc import Callable, Sequence
 from typing import Any, TypeAlias
 
@@ -20,24 +21,25 @@ class Served:
         if len(set(map(id, self.all))) < len(self.all):
             raise ValueError("A variable is listed twice, and would move twice. Pass each one once.")
         networks = networks_holding(self.all)
-        # Keras 2 marks a frozen layer, but not its variables.
-        frozen = {id(_stack.raw(weight)) for network in networks for weight in network.non_trainable_weights}
-        self.is_trainable = [
-            bool(given.trainable) and raw.dtype.is_floating and id(raw) not in frozen
-            for given, raw in zip(self.given, self.all)
-        ]
+        self._networks = weakref.WeakSet(networks)
+        self._flags = self._trainable_flags()
+        self.is_trainable = [flag and raw.dtype.is_floating for flag, raw in zip(self._flags, self.all)]
         self.trainable = self.only_trainable(self.all)
-        self._flags = [bool(given.trainable) for given in self.given]
         self.seeds = _distinct([seed for network in networks for seed in _stack.seeds(network)])
         weights = [_stack.raw(weight) for network in networks for weight in network.weights]
         self.touched = _distinct([*self.all, *weights, *self.seeds])
+
+    def _trainable_flags(self) -> list[bool]:
+        # Keras 2 marks a frozen layer, but not its variables.
+        frozen = {id(_stack.raw(weight)) for network in self._networks for weight in network.non_trainable_weights}
+        return [bool(given.trainable) and id(raw) not in frozen for given, raw in zip(self.given, self.all)]
 
     def only_trainable(self, entries: Sequence[Any]) -> list[Any]:
         return [entry for entry, trainable in zip(entries, self.is_trainable) if trainable]
 
     def newly_frozen_or_thawed(self) -> list[str]:
         """The names of the variables whose `trainable` has changed since the last look."""
-        before, self._flags = self._flags, [bool(given.trainable) for given in self.given]
+        before, self._flags = self._flags, self._trainable_flags()
         return [repr(_stack.variable_name(v)) for v, old, new in zip(self.given, before, self._flags) if old != new]
 
     def zero_step(self) -> Tensors:

@@ -15,7 +15,7 @@ from rlphase import optimizers as o
 from rlphase.objectives import PolicyGradient, Softmax
 from rlphase.optimizers._ownership import current_learning_rate, state_variables, unattached
 from rlphase.schedules import Linear, value_at
-from tests.kit import compiled, identical, layers, values
+from tests.kit import TWO, VECTOR, Wander, compiled, identical, layers, values
 
 schedules = keras.optimizers.schedules
 
@@ -152,10 +152,20 @@ def test_a_step_that_is_not_finite_changes_nothing(make, mode):
     assert optimizer.skipped == 1
 
 
-def test_a_constraint_that_gives_nan_skips_the_step():
-    x, optimizer = tf.Variable(0.0, constraint=tf.sqrt), o.Adam(1.0)
-    optimizer.step([x], lambda *_: x)
-    assert (x.numpy(), optimizer.skipped) == (0, 1)
+@pytest.mark.parametrize(
+    ("make", "constraint"),
+    [
+        (lambda: o.Adam(1.0), tf.sqrt),
+        (lambda: o.Adam(3e38), None),
+        (lambda: o.Gradient(keras.optimizers.Adam(epsilon=0.0)), None),
+        (lambda: o.Gradient(keras.optimizers.SGD(1e38, momentum=0.5)), None),
+    ],
+)
+def test_a_step_may_fail_in_other_ways_than_by_its_schedule(make, constraint):
+    x, optimizer = tf.Variable([0.0, 0.0], constraint=constraint), make()
+    optimizer.step([x], lambda *_: 100 * x[0])
+    assert optimizer.skipped == 1
+    assert not any(value.any() for value in values([x, *state_variables(optimizer)[1:]]))
 
 
 @pytest.mark.skipif(rlphase._stack.KERAS_3, reason="needs Addons")
@@ -201,3 +211,10 @@ def test_the_natural_gradient_in_float16_agrees_with_float32():
 
     expected = step(layers.Dense(2, use_bias=False, kernel_initializer="zeros"))
     np.testing.assert_allclose(step(half_dense(2, "zeros")), expected, atol=0.01 * np.abs(expected).max())
+
+
+def test_an_agent_stops_after_five_steps_that_are_not_finite():
+    config = rlphase.DQNConfig(batch_size=2, warmup_steps=4, train_every=1, updates_per_train=1, compile="eager")
+    agent = rlphase.DQN(VECTOR, TWO, torso=lambda: layers.Dense(2), optimizer=o.Adam(Failing()), config=config)
+    with pytest.raises(rlphase.NonFiniteError, match="in 5 steps"):
+        agent.train(Wander(), 30, progress=False)
