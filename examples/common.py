@@ -28,19 +28,19 @@ def several(make_env, count):
     return make_env() if count == 1 else gym.vector.SyncVectorEnv([make_env] * count)
 
 
-def run(args, make_agent, make_env=gym.make):
-    """Trains `make_agent(env, seed)`, and prints its score on 20 fresh episodes."""
+def run(args, make_agent, make_env=gym.make, episodes=20):
+    """Trains `make_agent(env, seed)`, and prints its score on fresh episodes."""
     env = make_env(args.env, **({"render_mode": "rgb_array"} if args.video else {}))
     agent = make_agent(env, args.seed)
     agent.summary()
     with contextlib.closing(several(lambda: make_env(args.env), args.envs)) as training_env:
         agent.train(training_env, args.steps, log_every=5000, run_dir=args.run_dir, resume=bool(args.run_dir))
-    finish(args, agent, env)
+    finish(args, agent, env, episodes)
 
 
-def finish(args, agent, env):
+def finish(args, agent, env, episodes=20):
     if args.video:
         env = gym.wrappers.RecordVideo(env, args.video, episode_trigger=lambda episode: episode == 0)
     with env:
-        result = rlphase.evaluate(agent, env, episodes=20, seed=10_000 + args.seed)
+        result = rlphase.evaluate(agent, env, episodes=episodes, seed=10_000 + args.seed)
     print(f"Evaluation: {result}")

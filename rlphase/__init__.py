@@ -1,6 +1,7 @@
 """Deep reinforcement learning on TensorFlow 2, in which any Keras model trains correctly."""
 
-from rlphase import distributed, networks, objectives, optimizers, schedules
+from rlphase import distributed, networks, objectives, optimizers, parts, schedules
+from rlphase.agents._agent import Agent
 from rlphase.agents._categorical_dqn import CategoricalDQN, CategoricalDQNConfig
 from rlphase.agents._dqn import DQN, DQNConfig
 from rlphase.agents._gail import GAIL, GAILConfig
@@ -8,8 +9,8 @@ from rlphase.agents._ppo import PPO, PPOConfig
 from rlphase.agents._sac import SAC, SACConfig
 from rlphase.agents._td3 import TD3, TD3Config
 from rlphase.agents._trpo import TRPO, TRPOConfig
-from rlphase.experience._demonstrations import Demonstrations
-from rlphase.experience._transitions import Batch
+from rlphase.data._demonstrations import Demonstrations
+from rlphase.data._minibatch import Batch
 from rlphase.networks import Network, as_network
 from rlphase.networks._audit import audit
 from rlphase.optimizers._optimizer import NonFiniteError
@@ -30,6 +31,7 @@ __all__ = [
     "TD3",
     "TRAIN",
     "TRPO",
+    "Agent",
     "Batch",
     "CategoricalDQN",
     "CategoricalDQNConfig",
@@ -52,6 +54,7 @@ __all__ = [
     "networks",
     "objectives",
     "optimizers",
+    "parts",
     "plot_learning_curves",
     "plot_return_distribution",
     "schedules",

@@ -25,6 +25,11 @@ _CHUNK = 2**22
 PathLike: TypeAlias = str | os.PathLike[str]
 
 
+def as_path(path: PathLike) -> Path:
+    """Every path that a user gives comes through here."""
+    return Path(os.path.expanduser(path))
+
+
 @contextlib.contextmanager
 def replacing(path: Path) -> Iterator[IO[bytes]]:
     """A new file that takes the place of `path` only once it is whole and on the disk."""
@@ -64,7 +69,7 @@ def write(path: PathLike, kind: str, version: int, content: Any) -> None:
     header = json.dumps({"kind": kind, "version": version, "content": content}, default=describe).encode()
     prefix = _PREFIX.pack(MAGIC, _PREFIX.size + len(header) + size + _CHECKSUM.size, len(header))
     checksum = 0
-    with replacing(Path(path)) as file:
+    with replacing(as_path(path)) as file:
         for piece in (prefix, header, *arrays):
             file.write(piece)
             checksum = zlib.crc32(piece, checksum)
@@ -73,8 +78,13 @@ def write(path: PathLike, kind: str, version: int, content: Any) -> None:
 
 def read(path: PathLike, kind: str, version: int) -> Any:
     """Checks a whole file, and returns its content. Arrays are read-only views of the file: copy them."""
+    return read_with_version(path, kind, version)[1]
+
+
+def read_with_version(path: PathLike, kind: str, version: int) -> tuple[int, Any]:
+    """The file's version, which is at most `version`, and its content."""
     name = repr(os.fspath(path))
-    with open(path, "rb") as file:
+    with open(as_path(path), "rb") as file:
         prefix, size = file.read(_PREFIX.size), os.fstat(file.fileno()).st_size
         if not MAGIC.startswith(prefix[: len(MAGIC)]):
             raise ValueError(f"{name} is no rlphase {kind} file, or its first bytes are damaged. Check the path.")
@@ -102,4 +112,4 @@ def read(path: PathLike, kind: str, version: int) -> Any:
             f"{name} has format version {header['version']}, which is newer than the {version} that this "
             "rlphase reads. Upgrade rlphase."
         )
-    return header["content"]
+    return header["version"], header["content"]

@@ -1,77 +1,76 @@
 """Runs TensorFlow code on NumPy arrays, with as little as possible spent on each call."""
 
+import contextlib
+import contextvars
+import re
 import warnings
-from collections.abc import Callable, Sequence
-from typing import Any, TypeAlias
+from collections.abc import Callable, Hashable, Iterable, Sequence
+from typing import Any, TypeAlias, TypeVar
 
 import numpy as np
 import tensorflow as tf
 
 from rlphase import _stack
+from rlphase._types import Nest
 
 MODES = ("auto", "xla", "graph", "eager")
-_MOST_METRICS = 16
+_CONVOLUTION = re.compile(r"Conv(\dD.*)?|DepthwiseConv.*|XlaConv.*")
+_XLA_FAILURES = (tf.errors.InvalidArgumentError, tf.errors.UnimplementedError, tf.errors.NotFoundError)
+"""The last is what a device with no XLA compiler raises."""
 
-Metrics: TypeAlias = dict[str, Any]
-Program: TypeAlias = Callable[..., tuple[Metrics, Sequence[tf.Tensor]]]
+Metrics: TypeAlias = dict[str, tf.Tensor]
+Program: TypeAlias = Callable[..., Sequence[tf.Tensor]]
+_fusing = contextvars.ContextVar("fusing", default=False)
+Result = TypeVar("Result")
+_Call: TypeAlias = Callable[[list[np.ndarray]], list[np.ndarray]]
 
 
 class Compiler:
     """Runs an agent's programs, tracing each once per shape of its arguments.
 
-    A program takes nests of tensors, and returns scalar metrics and a list of tensors. Its leaves that
-    are not arrays, such as None or a phase, are constants of the trace.
+    A program takes nests of tensors, and returns a list of tensors. The leaves of its arguments that are not
+    arrays, such as None or a phase, are constants of the trace.
     """
 
     def __init__(self, mode: str) -> None:
         self.mode = mode
-        self._traces: dict[tuple, tuple[list[str], Callable]] = {}
+        self._calls: dict[Hashable, _Call] = {}
+        self._expects_convolutions = False
 
-    def run(self, program: Program, *arguments: Any) -> tuple[dict[str, float], list[np.ndarray]]:
+    def run(self, program: Program, *arguments: Nest) -> list[np.ndarray]:
         leaves = tf.nest.flatten(arguments)
         arrays = [leaf for leaf in leaves if isinstance(leaf, np.ndarray)]
         key = (program, *[(x.shape, x.dtype) if isinstance(x, np.ndarray) else x for x in leaves])
-        if key in self._traces:
-            names, call = self._traces[key]
-            results = call(arrays)
-        else:
-            names, call, results = self._first_run(program, arguments, arrays)
-            self._traces[key] = names, call
-        return dict(zip(names, results.pop().tolist())) if names else {}, results
+        if (call := self._calls.get(key)) is not None:
+            return call(arrays)
+        self._calls[key], results = self._first_run(_flat(program, arguments), arrays)
+        return results
 
-    def _first_run(
-        self, program: Program, arguments: tuple, arrays: list[np.ndarray]
-    ) -> tuple[list[str], Callable, list[np.ndarray]]:
-        names: list[str] = []
-        # Not the arrays themselves, which the trace would keep alive.
-        layout = tf.nest.map_structure(lambda x: ... if isinstance(x, np.ndarray) else x, arguments)
+    def run_on_any_batch(self, program: Program, *arguments: Nest) -> list[np.ndarray]:
+        """`run` with one trace for all batch sizes. That is a graph, since XLA would compile each size anew."""
+        leaves = tf.nest.flatten(arguments)
+        arrays = [leaf for leaf in leaves if isinstance(leaf, np.ndarray)]
+        key = (program, *[(None, x.shape[1:], x.dtype) if isinstance(x, np.ndarray) else x for x in leaves])
+        if key not in self._calls:
+            flat = _flat(program, arguments)
+            self._calls[key] = _eagerly(flat)
+            if self.mode != "eager":
+                specs = [tf.TensorSpec((None, *array.shape[1:]), array.dtype) for array in arrays]
+                with contextlib.suppress(TypeError, ValueError):  # A layer may need the batch size in Python.
+                    self._calls[key] = _stack.direct_call(_trace(flat, specs, xla=False), inline=False)
+        return self._calls[key](arrays)
 
-        def flat(*tensors: tf.Tensor) -> list[tf.Tensor]:
-            queue = iter(tensors)
-            metrics, results = program(*tf.nest.map_structure(lambda x: next(queue) if x is ... else x, layout))
-            names[:] = metrics
-            return [*results, tf.stack(list(metrics.values()))] if metrics else list(results)
-
-        def eager(arrays: list[np.ndarray]) -> list[np.ndarray]:
-            return [np.array(result) for result in flat(*map(tf.constant, arrays))]
-
+    def _first_run(self, flat: Program, arrays: list[np.ndarray]) -> tuple[_Call, list[np.ndarray]]:
         if self.mode == "eager":
-            return names, eager, eager(arrays)
-        xla = self.mode != "graph"
-        specs = [tf.TensorSpec(array.shape, array.dtype) for array in arrays]
-        try:
-            trace = tf.function(flat, autograph=False, jit_compile=xla).get_concrete_function(*specs)
-        except (TypeError, AttributeError, NotImplementedError) as error:
-            if "symbolic" in str(error).lower():
-                error.add_note('If a layer needs the values of its tensors in Python, set compile="eager".')
-            raise
+            return _eagerly(flat), _eagerly(flat)(arrays)
+        trace, xla = self._trace_in_best_mode(flat, [tf.TensorSpec(array.shape, array.dtype) for array in arrays])
         call = _stack.direct_call(trace, inline=xla)
         try:
-            return names, call, call(arrays)
-        except (tf.errors.InvalidArgumentError, tf.errors.UnimplementedError) as error:
+            return call, call(arrays)
+        except _XLA_FAILURES as error:
             if self.mode != "auto":
                 raise
-            reason = error.message.strip().splitlines()[0][:300]
+            reason = (error.message.strip().splitlines() or [""])[0][:300]
         # Compilation failed before anything ran, so the call can be made again.
         self.mode = "graph"
         warnings.warn(
@@ -79,35 +78,92 @@ class Compiler:
             f'compile="graph" to choose that and silence this warning. XLA said: {reason}',
             stacklevel=2,
         )
-        return self._first_run(program, arguments, arrays)
+        return self._first_run(flat, arrays)
+
+    def _trace_in_best_mode(self, flat: Program, specs: list[tf.TensorSpec]) -> tuple[Any, bool]:
+        """A trace, and whether it is for XLA.
+
+        On a CPU, XLA runs a convolution in a loop or a branch, and some kinds anywhere, many times slower than a
+        graph does. The choice follows from the program alone; earlier programs only say which trace to try first.
+        """
+        if self.mode != "auto" or tf.config.list_logical_devices("GPU"):
+            return _trace(flat, specs, xla=self.mode != "graph"), self.mode != "graph"
+        xla = not self._expects_convolutions
+        trace = _trace(flat, specs, xla=xla, fusing=not xla)
+        self._expects_convolutions = has_convolution(trace)
+        if self._expects_convolutions == xla:
+            xla = not xla
+            trace = _trace(flat, specs, xla=xla, fusing=not xla)
+        return trace, xla
 
 
-def mean_over(count: Any, update: Callable[[tf.Tensor], Metrics]) -> Metrics:
-    """Calls `update(0)` to `update(count - 1)` in a loop that compiles, and averages their metrics."""
-    names: list[str] = []
+def _flat(program: Program, arguments: Nest) -> Program:
+    """The program as a function of the arrays among its arguments."""
+    # Not the arrays themselves, which the trace would keep alive.
+    layout = tf.nest.map_structure(lambda x: ... if isinstance(x, np.ndarray) else x, arguments)
 
-    def body(index: tf.Tensor, totals: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
-        metrics = update(index)
-        names[:] = metrics
-        # The loop's shapes are fixed before its body has said how many metrics there are.
-        return index + 1, totals + tf.stack([*metrics.values()] + [0.0] * (_MOST_METRICS - len(metrics)))
+    def flat(*tensors: tf.Tensor) -> list[tf.Tensor]:
+        queue = iter(tensors)
+        return list(program(*tf.nest.map_structure(lambda x: next(queue) if x is ... else x, layout)))
 
-    start = (tf.constant(0), tf.zeros(_MOST_METRICS))
-    _, totals = tf.while_loop(lambda index, _: index < count, body, start, parallel_iterations=1)
-    return dict(zip(names, tf.unstack(totals / tf.cast(count, tf.float32))))
+    return flat
 
 
-def map_tensors(function: Callable[[Any], Any], nest: Any) -> Any:
+def _eagerly(flat: Program) -> _Call:
+    return lambda arrays: [np.array(result) for result in flat(*map(tf.constant, arrays))]
+
+
+def _trace(flat: Program, specs: list[tf.TensorSpec], *, xla: bool, fusing: bool = False) -> Any:
+    token = _fusing.set(fusing)
+    try:
+        return tf.function(flat, autograph=False, jit_compile=xla).get_concrete_function(*specs)
+    except (TypeError, AttributeError, NotImplementedError) as error:
+        if "symbolic" in str(error).lower():
+            error.add_note('If a layer needs the values of its tensors in Python, set compile="eager".')
+        raise
+    finally:
+        _fusing.reset(token)
+
+
+def fused(compute: Callable[[], Result]) -> Result:
+    """`compute()`, which is elementwise arithmetic on large tensors.
+
+    In a program that is a graph only for the sake of its convolutions, XLA still compiles this part: op by op, it
+    would take a fifth of the update.
+    """
+    if not _fusing.get() or _stack.inside_xla():
+        return compute()
+    return tf.function(compute, autograph=False, jit_compile=True)()
+
+
+def has_convolution(trace: Any) -> bool:
+    """Whether a concrete function holds a convolution of any kind, or its gradient, at any depth."""
+    graph = trace.graph.as_graph_def()
+    bodies: Iterable[Any] = (graph.node, *(function.node_def for function in graph.library.function))
+    return any(_CONVOLUTION.fullmatch(node.op) for nodes in bodies for node in nodes)
+
+
+def repeat(count: int | tf.Tensor, body: Callable[[tf.Tensor], object]) -> None:
+    """Calls `body(0)` to `body(count - 1)` in a loop that compiles."""
+
+    def step(index: tf.Tensor) -> list[tf.Tensor]:
+        body(index)
+        return [index + 1]
+
+    tf.while_loop(lambda index: index < count, step, [tf.constant(0)], parallel_iterations=1)
+
+
+def map_tensors(function: Callable[[Any], Any], nest: Nest) -> Nest:
     """`tf.nest.map_structure` that passes over None."""
     return tf.nest.map_structure(lambda leaf: None if leaf is None else function(leaf), nest)
 
 
-def fold_time(nest: Any) -> Any:
+def fold_time(nest: Nest) -> Nest:
     """`[B, T, ...]` to `[B * T, ...]`."""
     return map_tensors(lambda x: tf.reshape(x, [-1, *x.shape[2:]]), nest)
 
 
-def unfold_time(nest: Any, like: tf.Tensor) -> Any:
+def unfold_time(nest: Nest, like: tf.Tensor) -> Nest:
     """`[B * T, ...]` to `[B, T, ...]`, where `like` is `[B, T]`."""
     shape = [tf.shape(like)[axis] if size is None else size for axis, size in enumerate(like.shape)]
     return map_tensors(lambda x: tf.reshape(x, [*shape, *x.shape[1:]]), nest)

@@ -84,11 +84,26 @@ class Phases:
                 check_phase(phase, f"Phases.{name}")
 
 
-def resolve_phases(chosen: Phases | None, agent: str, **defaults: PhaseContext) -> dict[str, PhaseContext]:
+@dataclasses.dataclass(frozen=True)
+class PhaseTable:
+    """An agent's `Phases`, filled in. `names` lists the passes that it has."""
+
+    names: tuple[str, ...]
+    act: PhaseContext = EVAL
+    next_action: PhaseContext = EVAL
+    target: PhaseContext = EVAL
+    loss: PhaseContext = TRAIN
+    critic_in_actor_loss: PhaseContext = EVAL
+
+
+def resolve_phases(chosen: Phases | None, defaults: Phases, agent: str) -> PhaseTable:
     """Fills a user's table with an agent's defaults, refusing a pass that the agent does not have."""
-    given = {name: phase for name, phase in vars(chosen or Phases()).items() if phase is not None}
-    for name in given.keys() - defaults.keys():
+    given, own = (
+        {name: phase for name, phase in vars(table).items() if phase is not None}
+        for table in (chosen or Phases(), defaults)
+    )
+    for name in given.keys() - own.keys():
         raise ValueError(
-            f"This {agent} has no `{name}` pass, so leave Phases.{name} as None. Its passes are: {', '.join(defaults)}."
+            f"This {agent} has no `{name}` pass, so leave Phases.{name} as None. Its passes are: {', '.join(own)}."
         )
-    return defaults | given
+    return PhaseTable(tuple(own), **own | given)

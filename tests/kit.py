@@ -1,5 +1,6 @@
 """Envs, layers and small agents that the tests share."""
 
+import importlib
 import os
 import subprocess
 import sys
@@ -41,7 +42,11 @@ def identical(first, second):
 
 
 def agent_values(agent):
-    return values([variable for group in agent._contents().variables.values() for variable in group])
+    return values([variable for group in agent.registry.all_variables().values() for variable in group])
+
+
+def without_speed(history):
+    return [{key: value for key, value in row.items() if key != "steps_per_second"} for row in history]
 
 
 def python(*arguments, **options):
@@ -159,7 +164,21 @@ def recurrent():
 
 OFF_POLICY = {"batch_size": 8, "warmup_steps": 8, "train_every": 4, "updates_per_train": 1, "replay_capacity": 200}
 ON_POLICY = {"train_every": 16, "batch_size": 8, "epochs": 1}
-AGENTS = [name for name in rlphase.__all__ if hasattr(getattr(rlphase, name), "observe")]
+
+
+def example(name):
+    """The names that an example defines."""
+    sys.path.insert(0, str(ROOT / "examples"))
+    try:
+        return vars(importlib.import_module(name))
+    finally:
+        sys.path.pop(0)
+
+
+CLASSES = vars(rlphase) | example("a2c") | example("pqn")
+AGENTS = [name for name, kind in CLASSES.items() if isinstance(kind, type) and rlphase.Agent in kind.__mro__[1:]]
+"""The library's, and the two that the examples make of its public parts."""
+ROUNDS = {"PPO": ON_POLICY, "TRPO": ON_POLICY, "PQN": ON_POLICY, "A2C": {"train_every": 16}}
 
 
 def env_for(name):
@@ -179,8 +198,5 @@ def small(name, env=None, *, seed=0, mode="eager", torso=tricky, settings=None, 
             **{"batch_size": 4, "updates_per_train": 1, "train_every": 16, "compile": mode, **(settings or {})}
         )
         return rlphase.GAIL(learner, shown, torso=torso, config=config, **arguments)
-    base = ON_POLICY if name in ("PPO", "TRPO") else OFF_POLICY
-    config = getattr(rlphase, f"{name}Config")(**{**base, "compile": mode, **(settings or {})})
-    return getattr(rlphase, name)(
-        env.observation_space, env.action_space, torso=torso, config=config, seed=seed, **arguments
-    )
+    config = CLASSES[f"{name}Config"](**{**ROUNDS.get(name, OFF_POLICY), "compile": mode, **(settings or {})})
+    return CLASSES[name](env.observation_space, env.action_space, torso=torso, config=config, seed=seed, **arguments)

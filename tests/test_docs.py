@@ -8,7 +8,7 @@ import sys
 import pytest
 
 import rlphase
-from rlphase.agents._agent import Agent
+from rlphase import Agent
 from tests.kit import ROOT
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
@@ -32,12 +32,10 @@ def brief(monkeypatch, tmp_path):
         "epochs": 1,
     }
 
-    def start_small(self, config, seed):
-        start(
-            self,
-            dataclasses.replace(config, **{name: value for name, value in small.items() if hasattr(config, name)}),
-            seed,
-        )
+    def start_small(self, *spaces, config=None, **options):
+        config = self._checked_config(config)
+        changes = {name: value for name, value in small.items() if hasattr(config, name)}
+        start(self, *spaces, config=dataclasses.replace(config, **changes), **options)
 
     monkeypatch.setattr(Agent, "__init__", start_small)
     monkeypatch.setattr(
@@ -58,6 +56,8 @@ def test_the_code_of_a_page_runs(page):
 def test_an_example_runs(command, monkeypatch, capsys):
     if command[0] == "rainbow":
         pytest.importorskip("minatar")
+    if command[0] == "atari":
+        pytest.importorskip("ale_py")
     monkeypatch.syspath_prepend(ROOT / "examples")
     monkeypatch.setattr(sys, "argv", [*command, "--run-dir", "run"])
     runpy.run_path(str(ROOT / "examples" / f"{command[0]}.py"), run_name="__main__")
@@ -75,6 +75,7 @@ def test_every_public_name_and_setting_is_documented():
         rlphase.networks,
         rlphase.optimizers,
         rlphase.objectives,
+        rlphase.parts,
         rlphase.schedules,
         rlphase.distributed,
     )

@@ -1,121 +1,364 @@
-"""What all agents offer."""
+"""The base class of all agents."""
 
+import contextlib
 import dataclasses
-import math
-import secrets
+import functools
+import signal
 import types
+import typing
 import warnings
-from collections.abc import Mapping, Sequence
-from typing import Any
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any, ClassVar, Generic, Self
 
 import numpy as np
 import tensorflow as tf
+from gymnasium.vector import AutoresetMode
 
-from rlphase import _stack
 from rlphase._archive import PathLike
-from rlphase._checks import check_count
-from rlphase._compiled import Compiler
-from rlphase.agents._policy import Policy
-from rlphase.experience._envs import check_env
-from rlphase.experience._stepper import Stepper
-from rlphase.experience._transitions import Relabel, Sight, Transition, as_reward, same_leaves, see
+from rlphase._compiled import Compiler, Metrics
+from rlphase._defaults import Defaults
+from rlphase._signals import HeldSignals, uninterrupted
+from rlphase._types import AnyOptimizer, Env, Factory, Nest, Row, Space
+from rlphase.acting._actor import Actor, Situation
+from rlphase.acting._collector import Collector
+from rlphase.acting._observer import Observer
+from rlphase.acting._policy import Policy
+from rlphase.agents._clock import Clock
+from rlphase.agents._config import Config, ConfigT, for_images
+from rlphase.agents._feed import feed
+from rlphase.agents._networks import NetworkMaker
+from rlphase.agents._position import Position
+from rlphase.agents._rebuilding import built_as_of, remember_arguments
+from rlphase.agents._updater import Source, Updater
+from rlphase.data._buffer import Buffer
+from rlphase.data._preprocessor import Preprocessor, Spec
+from rlphase.data._transitions import Transitions
+from rlphase.envs._batched import observed, observed_batch
+from rlphase.envs._checks import as_reward, check_env, env_count
+from rlphase.networks import MLP, Network
 from rlphase.networks._factories import Builder
-from rlphase.networks._network import Network
-from rlphase.optimizers._gradient import as_optimizer
-from rlphase.optimizers._optimizer import IDLE_UPDATES, Optimizer
-from rlphase.phase import PhaseContext, check_phase
+from rlphase.optimizers import Optimizer, Synchronization
+from rlphase.optimizers._ownership import attach
+from rlphase.phase import EVAL, TRAIN, PhaseContext, Phases, check_phase, resolve_phases
 from rlphase.runs import _checkpoints
 from rlphase.runs._export import export
-from rlphase.runs._run import Callback, Means, Options, Report, Row, Run
+from rlphase.runs._means import Means
+from rlphase.runs._randomness import Randomness
+from rlphase.runs._registry import Registry
+from rlphase.runs._run import Callback, Options, Run
+from rlphase.runs._summary import summary
+from rlphase.schedules import Rate
 from rlphase.spaces import describe
 
-_OWN_LOOP = -1
-"""The stream of the transitions that `observe` records."""
+_USUAL_PHASES = Phases(act=EVAL, target=EVAL, loss=TRAIN)
 
 
-class Agent:
-    """The base class of all agents.
+class Agent(Generic[ConfigT]):
+    """Keeps the list of an agent's parts, and from it gives `train`, `act`, `save`, `export` and `summary`.
+
+    To write an agent, subclass `Agent[YourConfig]`. In the constructor, add networks and optimizers, and set
+    `self.policy` and then `self.buffer`. Then define `train_step`.
+
+    Args:
+        observation_space: the env's.
+        action_space: the env's.
+        config: the settings. By default, those of `YourConfig()`.
+        seed: fixes the weights, the exploration, the batches and the env's first reset.
+        phases: the passes that the agent has, each with its default phase.
 
     Attributes:
-        config: the agent's settings.
-        seed: its seed, drawn at random if none was given.
+        config: the settings, with the defaults that suit the observations.
+        phases: the phase of each pass: the config's, or else the default.
+        clock: reads schedules inside `train_step`.
     """
 
-    _policy: Policy
-    _memory: Any
-    _phases: dict[str, PhaseContext]
+    config: ConfigT
+    _config_class: ClassVar[type[Config]] = Config
     _family = 0
-    """Keeps apart the generators of two agents that work together under one seed."""
+    _learns_from_rewards = True
 
-    def __init__(self, config: Any, seed: int | None) -> None:
-        if seed is not None:
-            check_count("seed", seed, minimum=0)
-        self.config = config
-        self.seed = secrets.randbits(31) if seed is None else int(seed)
-        # Acting has its own generator, so that a call of `act` does not change the course of training.
-        building, self._generator, self._act_generator = np.random.default_rng([self.seed, self._family]).spawn(3)
-        self._builder, self._compiler = Builder(building), Compiler(config.compile)
-        self._optimizers: dict[str, Optimizer] = {}
-        self._steps = self._updates = 0
-        self._stepper: Stepper | None = None
-        self._saved_episode: dict[str, Any] | None = None
-        self._last_act: tuple[Sight, Any, Any] | None = None
-        self._own_episode: dict[str, Any] | None = None
+    def __init_subclass__(cls, **kwargs: Any) -> None:
+        super().__init_subclass__(**kwargs)
+        for base in vars(cls).get("__orig_bases__", ()):
+            for argument in typing.get_args(base):
+                if isinstance(argument, type) and issubclass(argument, Config):
+                    cls._config_class = argument
+
+    def __new__(cls, *args: Any, **kwargs: Any) -> Self:
+        agent = super().__new__(cls)
+        remember_arguments(agent, args, kwargs)
+        return agent
+
+    def __init__(
+        self,
+        observation_space: Space,
+        action_space: Space,
+        *,
+        config: ConfigT | None = None,
+        seed: int | None = None,
+        phases: Phases = _USUAL_PHASES,
+    ) -> None:
+        config, defaults = self._checked_config(config), Defaults()
+        self._randomness = Randomness(seed, self._family)
+        self._preprocessor = Preprocessor(
+            observation_space,
+            action_space,
+            normalize=config.normalize_observations,
+            frame_stack=config.frame_stack,
+            defaults=defaults,
+        )
+        self.config = for_images(config, defaults) if any(self._preprocessor.observations.images) else config
+        self.phases = resolve_phases(config.phases, phases, type(self).__name__)
+        self.clock, self.registry = Clock(), Registry(self._preprocessor, self._randomness, defaults)
+        self._builder, self._compiler = Builder(self._randomness.building), Compiler(config.compile)
+        self._maker = NetworkMaker(self._preprocessor, self._builder, defaults)
+        self.registry.default_torsos = self._maker.default_torsos
+        self._updater = Updater(self.train_step, self.clock, self._compiler, self.registry.optimizers)
+        self._position, self._observer = Position(), Observer()
+        self._actor: Actor | None = None
+        self._learner: Agent[Any] | None = None
+        self._warned_of_no_update = False
+        self._register()
+
+    @classmethod
+    def _checked_config(cls, config: ConfigT | None) -> ConfigT:
+        kind = cls._config_class
+        if config is not None and not isinstance(config, kind):
+            module = "rlphase." if kind.__module__.startswith("rlphase.") else ""
+            raise TypeError(f"{cls.__name__} takes config={module}{kind.__name__}(...), got {config!r}.")
+        return typing.cast(ConfigT, kind()) if config is None else config
+
+    def _register(self) -> None:
+        lineage = [kind for kind in type(self).__mro__ if issubclass(kind, Agent) and kind is not Agent]
+        # A subclass of one of rlphase's agents shares its checkpoints.
+        ours = [kind for kind in lineage if kind.__module__.startswith("rlphase.")]
+        observation_space, action_space = describe(self.observation_space), describe(self.action_space)
+        self.registry.identity |= {
+            "agent": (ours or lineage[::-1] or [Agent])[0].__name__,
+            "observation space": observation_space,
+            "action space": action_space,
+            "action bounds": self._preprocessor.actions.bounds(),
+            "frame_stack": self.config.frame_stack,
+        }
+        self.registry.settings |= {
+            "agent": type(self).__name__,
+            "seed": self.seed,
+            "observation_space": observation_space,
+            "action_space": action_space,
+            "config": {field.name: getattr(self.config, field.name) for field in dataclasses.fields(self.config)},
+        }
+        self.registry.parts |= {
+            "clock": self.clock,
+            "position": self._position,
+            "observer": self._observer,
+        }
+
+    # What an agent's author defines.
+
+    def train_step(self, batch: Any) -> Metrics | None:
+        """Learns from one `Minibatch` or `Rollout` of the buffer, and returns metrics by name.
+
+        It is traced once and then runs compiled, so read schedules through `self.clock`.
+        """
+        raise NotImplementedError(f"{type(self).__name__} must define train_step(self, batch).")
+
+    def train_loop(self, collector: Iterable[Transitions]) -> None:
+        """The loop of `train`. The collector ends with the run, and logs and saves between its batches."""
+        for transitions in collector:
+            self.record(transitions)
+            self.update()
+
+    def passes(self) -> list[tuple[str, str, PhaseContext]]:
+        """For `summary`, each forward pass: its name, its networks and its phase."""
+        return [(name, "", getattr(self.phases, name)) for name in self.phases.names]
+
+    # What an agent's author builds with.
+
+    def add_network(
+        self,
+        name: str,
+        torso: Factory | None = None,
+        *,
+        head: Factory | None = None,
+        dense: Factory = MLP,
+        beside: str | None = None,
+    ) -> Network:
+        """Builds a network under the agent's seed, audits it, and saves it with the agent.
+
+        Args:
+            name: its key in `networks`.
+            torso: makes its first part. By default that is `dense`, with convolutions for each image.
+            head: makes its last part, if it has one.
+            dense: makes the default torso's dense layers.
+            beside: "actions" for a critic that takes them beside the observations, or "next_observations".
+        """
+        self.registry.claim(name)
+        self.registry.networks[name] = self._maker.make(name, torso, head, dense, beside)
+        return self.registry.networks[name]
+
+    def add_target(self, name: str, source: Network) -> Network:
+        """A copy of a network that `add_network` gave, from a second call of its factories."""
+        self.registry.claim(name)
+        self.registry.networks[name] = self._maker.make_target(name, source)
+        return self.registry.networks[name]
+
+    def add_synchronization(
+        self, *targets: Network, tau: Rate = 1.0, every: Rate = 1, name: str = "synchronization"
+    ) -> Optimizer:
+        """An optimizer whose `update()` moves targets by `tau` towards their sources, on every `every`-th call."""
+        if not all(target in self._maker.sources for target in targets):
+            raise ValueError("add_synchronization takes networks that `add_target` gave.")
+        sources = [weight for target in targets for weight in self._maker.sources[target].weights]
+        return self.add_optimizer(name, Synchronization(sources, tau, every), *targets)
+
+    def add_variable(self, name: str, value: float | np.ndarray, *, trainable: bool = True) -> tf.Variable:
+        """A variable outside any network, such as a temperature, that is saved with the agent."""
+        self.registry.claim(name)
+        self.registry.variables[name] = [tf.Variable(value, trainable=trainable, name=name)]
+        return self.registry.variables[name][0]
+
+    def add_optimizer(
+        self, name: str, optimizer: AnyOptimizer, *trained: Network | tf.Variable, has_kl: bool = False
+    ) -> Optimizer:
+        """Ties an optimizer, rlphase's or Keras', to networks or variables, and saves it with the agent.
+
+        Its schedules follow the agent's steps, and the networks' regularisers are added to its loss. Without
+        `has_kl`, an optimizer that needs an objective with a KL divergence is refused.
+        """
+        self.registry.claim(name)
+        networks = [each for each in trained if isinstance(each, Network)]
+        self.registry.optimizers[name] = attach(
+            optimizer,
+            [weight for each in trained for weight in (each.weights if isinstance(each, Network) else [each])],
+            seed=self._builder.seed(),
+            clock=self.clock.now,
+            penalized=networks,
+            has_kl=has_kl,
+            holder=f"the loss that {type(self).__name__} gives its {name}",
+        )
+        return self.registry.optimizers[name]
+
+    def report(self, metrics: Mapping[str, tf.Tensor | float]) -> None:
+        """Logs the means of tensors from anywhere inside `train_step`: a loss, `clock.every` or a minibatch."""
+        self._updater.meters.add(metrics)
+
+    @property
+    def policy(self) -> Policy:
+        """How the agent chooses actions."""
+        return self.actor.policy
+
+    @policy.setter
+    def policy(self, policy: Policy) -> None:
+        if not isinstance(policy, Policy):
+            raise TypeError(f"An agent's `policy` must be a rlphase.parts.Policy, got {policy!r}.")
+        self._actor = Actor(policy, self._preprocessor, self._compiler)
+
+    @property
+    def actor(self) -> Actor:
+        """Runs the policy."""
+        if self._actor is None:
+            raise AttributeError(f"{type(self).__name__} has no policy yet. Set self.policy in its constructor.")
+        return self._actor
+
+    @property
+    def spec(self) -> Spec:
+        """What a buffer is made from. It follows from the policy, so set that first."""
+        return Spec(self._preprocessor, self.policy.networks, self._maker.sources)
+
+    @property
+    def buffer(self) -> Buffer:
+        """Keeps the transitions, and says when updates are due."""
+        if self.registry.buffer is None:
+            raise AttributeError(f"{type(self).__name__} has no buffer yet. Set self.buffer in its constructor.")
+        return self.registry.buffer
+
+    @buffer.setter
+    def buffer(self, buffer: Buffer) -> None:
+        if not isinstance(buffer, Buffer):
+            raise TypeError(f"An agent's `buffer` must be a rlphase.parts.Buffer, got {buffer!r}.")
+        self.registry.buffer = self.registry.parts["buffer"] = buffer
+
+    def _train_through(self, learner: "Agent[Any]") -> None:
+        """Makes this agent act, count and record with another, whose state it also saves."""
+        self._learner, self._actor, self.clock = learner, learner.actor, learner.clock
+        self._updater = Updater(self.train_step, self.clock, self._compiler, self.registry.optimizers)
+        self.registry.learner, self.registry.buffer = learner.registry, learner.buffer
+        del self.registry.parts["clock"]
+
+    def _has_images(self) -> bool:
+        """Whether the defaults for images apply."""
+        return any(self._preprocessor.observations.images) and self.registry.defaults.at_least(2)
+
+    # What every agent offers.
+
+    @property
+    def seed(self) -> int:
+        """The agent's seed, drawn at random if none was given."""
+        return self._randomness.seed
+
+    @seed.setter
+    def seed(self, seed: int) -> None:
+        self._randomness.seed = seed
 
     @property
     def steps(self) -> int:
         """How many transitions the agent has recorded."""
-        return self._steps
+        return self.clock.steps
 
     @property
     def updates(self) -> int:
         """How many batches it has learned from."""
-        return self._updates
+        return self.clock.updates
 
     @property
     def networks(self) -> Mapping[str, Network]:
         """The agent's networks by name."""
-        return types.MappingProxyType(self._builder.networks)
+        return types.MappingProxyType(self.registry.all_networks())
 
     @property
-    def observation_space(self) -> Any:
-        return self._policy.observations.space
+    def observation_space(self) -> Space:
+        return self._preprocessor.observations.space
 
     @property
-    def action_space(self) -> Any:
-        return self._policy.actions.space
+    def action_space(self) -> Space:
+        return self._preprocessor.actions.space
 
     def train(
         self,
-        env: Any,
+        env: Env,
         steps: int,
         *,
-        eval_env: Any = None,
+        eval_env: Env | None = None,
         eval_every: int | None = None,
         eval_episodes: int = 10,
         log_every: int = 1000,
+        log_info: Sequence[str] = (),
         callbacks: Sequence[Callback] = (),
         progress: bool | None = None,
         run_dir: PathLike | None = None,
         checkpoint_every: int | None = None,
         resume: bool = False,
+        autoreset_mode: AutoresetMode | str | None = None,
     ) -> list[Row]:
         """Learns for `steps` more transitions, and returns the metrics of each log point.
 
         Args:
             env: a Gymnasium env or vector env. If nothing has used it since the last call, its episodes go on.
             steps: how many transitions; a vector env may overshoot by less than its size.
-            eval_env: a separate single env, to evaluate on every `eval_every` steps and at the end.
+            eval_env: a separate env or vector env, to evaluate on every `eval_every` steps and at the end.
             eval_every: 10,000 by default.
             eval_episodes: the episodes of each evaluation.
             log_every: the steps between log points.
-            callbacks: functions `f(agent, metrics)`, called at each log point. They may raise `StopTraining`.
+            log_info: keys of `info`. Each is logged as "info/<key>", the mean over the steps that have it.
+            callbacks: functions `f(agent, metrics)`, called at each log point. Keys that they add to `metrics`
+                are logged. They may raise `StopTraining`.
             progress: False for silence. Otherwise a terminal shows a bar, and a log gets plain lines.
             run_dir: a folder for the config, the metrics, and the latest and the best checkpoint.
             checkpoint_every: the steps between checkpoints; by default they come every five minutes.
             resume: go on from the latest checkpoint in `run_dir`, if there is one. `steps` is then the total.
+            autoreset_mode: "NextStep", "SameStep" or "Disabled", for a vector env that does not state its own.
         """
-        self._check_env(env)
+        self._prepare_for(env)
         if eval_env is not None and getattr(eval_env, "unwrapped", None) is env.unwrapped:
             raise ValueError("eval_env is the training env, whose episodes it would break off. Make a second env.")
         options = Options(
@@ -124,28 +367,76 @@ class Agent:
             eval_every=eval_every,
             eval_episodes=eval_episodes,
             log_every=log_every,
+            log_info=log_info,
             callbacks=callbacks,
             progress=progress,
             run_dir=run_dir,
             checkpoint_every=checkpoint_every,
             resume=resume,
+            autoreset_mode=autoreset_mode,
         )
-        with Run(self, options).running() as run:
-            if run.goes_on():
-                with self._stepping(env) as stepper:
-                    while run.goes_on():
-                        run.note(self._step_and_learn(stepper), stepper.returns)
+        current = functools.partial(self._collector, env, options)
+        try:
+            with Run(self, options).running() as run, contextlib.closing(feed(self, run, current)) as collector:
+                start = self.steps, self.updates
+                self.train_loop(collector)
+        finally:
+            self.buffer.expect_envs(1)
+        self._warn_if_idle(*start)
         return run.history
 
-    def _step_and_learn(self, stepper: Stepper) -> list[Report]:
-        actions, state = self._policy.act(stepper.sights, stepper.state, self._generator, stepper.plan)
-        for transition in stepper.step(actions, state):
-            self._record(transition)
-        return self._learn_and_check(stepper)
+    def _prepare_for(self, env: Env) -> None:
+        check_env(env, self.observation_space, self.action_space)
+        self.buffer.expect_envs(env_count(env))
+
+    def _collector(self, env: Env, options: Options) -> Collector:
+        self._prepare_for(env)
+        collector = self._position.collector(
+            env,
+            options.autoreset_mode,
+            lambda: Collector(
+                env,
+                self.actor,
+                self._randomness.training,
+                autoreset_mode=options.autoreset_mode,
+                finite_rewards=self._learns_from_rewards,
+            ),
+        )
+        collector.statistics.info_keys = options.log_info
+        return collector
+
+    def _warn_if_idle(self, steps: int, updates: int) -> None:
+        idle = self.steps > steps and self.updates == updates and (not updates or self.buffer.warming_up)
+        if idle and not self._warned_of_no_update:
+            self._warned_of_no_update = True
+            warnings.warn(
+                f"Training ended without a single update, so nothing was learned: {self.buffer.why_no_update()}. "
+                "Train for more steps, or lower that setting.",
+                stacklevel=3,
+            )
+
+    def record(self, transitions: Transitions) -> None:
+        """Adds transitions to the buffer, the normaliser and `steps`. It never trains."""
+        with uninterrupted:
+            self.buffer.add(transitions)
+            self._preprocessor.add(transitions)
+            self.clock.steps += transitions.size
+
+    def update(self) -> Row:
+        """Runs the updates that are due, and returns the means of their metrics; empty if none was."""
+        return self.learn_from(self.buffer, self._randomness.training)
+
+    def learn_from(self, source: Source, generator: np.random.Generator) -> Row:
+        """`update` on another buffer than the agent's own, or a view of it, with the draws of `generator`."""
+        if not source.updates_due:
+            return {}
+        totals = self._updater.run_due(source, self.actor, generator)
+        self.registry.metrics.add(totals)
+        return Means(totals).result()
 
     def act(
-        self, observation: Any, state: Any = None, *, explore: bool = False, action_mask: Any = None
-    ) -> tuple[Any, Any]:
+        self, observation: Nest, state: Nest = None, *, explore: bool = False, action_mask: Nest = None
+    ) -> tuple[Nest, Nest]:
         """Returns a member of the action space for one observation, and the state for the next call.
 
         Args:
@@ -154,210 +445,62 @@ class Agent:
             explore: act as in training, in place of greedily in EVAL.
             action_mask: true for each legal action.
         """
-        policy = self._policy
-        sight = see(policy.observations, policy.actions, observation, action_mask)
-        if sight.mask is not None:
-            policy.actions.check_playable(sight.mask)
-        actions, state = policy.act([sight], policy.flat_state(state, 1), self._act_generator if explore else None)
-        member = policy.actions.to_env(actions)[0]
-        self._last_act = sight, member, actions[0]
-        return member, policy.nested_state(state)
+        actor, codec = self.actor, self.actor.preprocessor.actions
+        seen = observed(actor.preprocessor.observations, codec, observation, action_mask)
+        if seen.masks is not None:
+            codec.check_playable(seen.masks)
+        generator = self._randomness.acting if explore else None
+        actions, state = actor.select_actions(Situation(seen, actor.flat_state(state, 1)), generator, self.steps)
+        member = codec.first_to_env(actions)
+        self._observer.note_act(actor, seen, member, actions)
+        return member, actor.nested_state(state)
 
     def predict(
-        self, observations: Any, state: Any = None, *, phase: PhaseContext
-    ) -> tuple[dict[str, np.ndarray], Any]:
-        """The networks' outputs for a batch of observations, by name, and the next state."""
+        self, observations: Nest, state: Nest = None, *, phase: PhaseContext, action_mask: Nest = None
+    ) -> tuple[dict[str, Nest], Nest]:
+        """For a batch of observations: the greedy "actions" and the networks' outputs by name, and the next state."""
         check_phase(phase)
-        codec = self._policy.observations
-        rows = len(np.atleast_1d(codec.pick(observations)[0]))
-        return self._policy.predict(codec.split(observations, (rows,)), self._policy.flat_state(state, rows), phase)
+        preprocessor = self.actor.preprocessor
+        seen = observed_batch(preprocessor.observations, preprocessor.actions, observations, action_mask)
+        return self.actor.predict(seen, self.actor.flat_state(state, len(seen.leaves[0])), phase)
 
     def observe(
         self,
-        observation: Any,
-        action: Any,
+        observation: Nest,
+        action: Nest,
         reward: float,
-        next_observation: Any,
+        next_observation: Nest,
         *,
         terminated: bool,
         truncated: bool = False,
-        next_action_mask: Any = None,
+        next_action_mask: Nest = None,
+        env_id: int | str = 0,
     ) -> None:
-        """Records one transition from a loop of your own, over one env. It never trains: call `update`."""
-        policy = self._policy
-        before = see(policy.observations, policy.actions, observation, None)
-        after = see(policy.observations, policy.actions, next_observation, next_action_mask)
-        chosen, reward = policy.actions.from_env(action), as_reward(reward)
-        if after.mask is not None and not (terminated or truncated):
-            policy.actions.check_playable(after.mask)
-        episode = self._own_episode
-        if episode is not None and not same_leaves(episode["observation"], before.leaves):
-            episode = None
-        if episode is not None and before.mask is None:
-            before = Sight(before.leaves, episode["mask"])
-        if self._last_act is not None:
-            sight, member, unclipped = self._last_act
-            if same_leaves([*sight.leaves, member], [*before.leaves, action]):
-                before, chosen = Sight(before.leaves, before.mask if sight.mask is None else sight.mask), unclipped
-        state = policy.flat_state(None, 1) if episode is None else episode["state"]
-        next_state = policy.act([before], state, None)[1] if state else state
-        rows = [leaf[0] for leaf in state], [leaf[0] for leaf in next_state]
-        self._record(Transition(_OWN_LOOP, episode is None, before, chosen, reward, after, bool(terminated), *rows))
-        goes_on = {"observation": after.leaves, "mask": after.mask, "state": next_state}
-        self._own_episode = None if terminated or truncated else goes_on
+        """Records one transition from a loop of your own. It never trains: call `update`.
 
-    def update(self) -> Row:
-        """Runs the updates that are due, and returns the means of their metrics; empty if none was."""
-        return Means(self._learn_and_check(None)).result()
+        With several envs, give each its own `env_id`.
+        """
+        step = observation, action, as_reward(reward, must_be_finite=self._learns_from_rewards), next_observation
+        ending = {"terminated": bool(terminated), "ended": bool(terminated or truncated)}
+        with HeldSignals(signal.SIGINT), uninterrupted:
+            self.record(self._observer.transition(self.actor, env_id, step, **ending, next_mask=next_action_mask))
 
     def save(self, path: PathLike, *, replay: bool = True) -> None:
         """Writes a checkpoint to one file, atomically. Without `replay` it is small, but resumes inexactly."""
-        self._contents().save(path, memory=replay)
+        _checkpoints.save(self.registry, path, memory=replay)
 
     def restore(self, path: PathLike) -> None:
         """Loads a checkpoint into an agent that was built the same way. If it does not fit, nothing changes."""
-        self._contents().restore(path)
+        checkpoint, agents = _checkpoints.read(path), [self] if self._learner is None else [self, self._learner]
+        with built_as_of(agents, checkpoint["defaults"]), HeldSignals(signal.SIGINT):
+            _checkpoints.restore(self.registry, checkpoint, path)
 
     def export(self, path: PathLike) -> None:
         """Writes the EVAL policy as a SavedModel, with `initial_state(batch_size)` and `act(observation, state)`."""
-        policy = self._policy
-        export(
-            path,
-            policy.observations,
-            policy.actions,
-            initial_state=policy.initial_state,
-            greedy=policy.choose,
-            variables=[
-                *(v for name in self._acting_networks() for v in _variables(self.networks[name])),
-                *policy.normalizer.variables,
-            ],
-            masked=policy.masked,
-        )
+        export(self.actor, path)
 
     def summary(self) -> None:
-        """Prints the networks, and the phase of each forward pass."""
-        sizes = [(name, f"{sum(math.prod(w.shape) for w in net.weights):,}") for name, net in self.networks.items()]
-        passes = [(name, networks, repr(phase)) for name, networks, phase in self._passes()]
-        print(f"{type(self).__name__}: {self.steps:,} steps, {self.updates:,} updates")
-        for table in ([("network", "weights"), *sizes], [("pass", "networks", "phase"), *passes]):
-            widths = [max(map(len, column)) for column in zip(*table)]
-            print("", *("  ".join(map(str.ljust, row, widths)).rstrip() for row in table), sep="\n")
-
-    # What each agent defines.
-
-    def _learn(self, stepper: Stepper | None, generator: np.random.Generator, relabel: Relabel | None) -> list[Report]:
-        """Runs the updates that are due. It may leave the stepper a plan for its next step."""
-        raise NotImplementedError
-
-    def _passes(self) -> list[tuple[str, str, PhaseContext]]:
-        """Each forward pass: its name, its networks and its phase."""
-        raise NotImplementedError
-
-    def _acting_networks(self) -> list[str]:
-        raise NotImplementedError
-
-    # What agents share, and may extend.
-
-    def _record(self, transition: Transition) -> None:
-        self._memory.add(transition)
-        self._policy.normalizer.add(transition.before.leaves)
-        self._policy.masked |= transition.after.mask is not None
-        self._steps += 1
-
-    def _learn_and_check(self, stepper: Stepper | None) -> list[Report]:
-        before = self.updates
-        reports = self._learn(stepper, self._generator, None)
-        if reports and (
-            self.updates // IDLE_UPDATES > before // IDLE_UPDATES
-            or not all(math.isfinite(sum(metrics.values())) for _, metrics in reports)
-        ):
-            self._health()
-        return reports
-
-    def _health(self) -> Row:
-        """Raises or warns if an optimizer has cause to."""
-        for optimizer in self._optimizers.values():
-            optimizer.check()
-        return {"skipped_updates": sum(optimizer.skipped for optimizer in self._optimizers.values())}
-
-    def _reseed(self, seed: int) -> None:
-        """Sets the agent on a course of its own from here: its exploration, draws, noise and episodes."""
-        self.seed, self._episode = seed, None
-        noise, self._generator, self._act_generator = np.random.default_rng([seed, self._family]).spawn(3)
-        for variable in (each for network in self.networks.values() for each in _stack.seeds(network)):
-            variable.assign(noise.integers(2**31, size=tuple(variable.shape)).astype(variable.dtype.as_numpy_dtype))
-
-    def _serve(self, name: str, optimizer: Any, variables: Sequence[Any], *, has_kl: bool = False) -> Optimizer:
-        optimizer = as_optimizer(optimizer)
-        optimizer._check_kl(has_kl, f"the loss that {type(self).__name__} gives its {name}")
-        optimizer._bind(variables, self._builder.seed())
-        self._optimizers[name] = optimizer
-        return optimizer
-
-    def _check_env(self, env: Any) -> None:
-        check_env(env, self.observation_space, self.action_space)
-
-    def _stepping(self, env: Any) -> Stepper:
-        """A stepper that goes on where the last call or a checkpoint left off, if it can."""
-        if self._stepper is not None and self._stepper.go_on_with(env):
-            return self._stepper
-        policy = self._policy
-        stepper = Stepper(env, policy.observations, policy.actions, policy.flat_state(None, 1))
-        saved, self._saved_episode = self._saved_episode, None
-        lost = None if saved is None else stepper.resume(saved)
-        if lost is not None:
-            warnings.warn(f"The agent is restored exactly, but its episodes start afresh: {lost}.", stacklevel=3)
-        if saved is None or lost is not None:
-            stepper.start(int(self._generator.integers(2**31)))
-        self._stepper = stepper
-        return stepper
-
-    @property
-    def _episode(self) -> dict[str, Any] | None:
-        """Where training stands in its env."""
-        return self._saved_episode if self._stepper is None else self._stepper.snapshot()
-
-    @_episode.setter
-    def _episode(self, saved: dict[str, Any] | None) -> None:
-        self._stepper, self._saved_episode, self._last_act = None, saved, None
-
-    def _contents(self) -> _checkpoints.Contents:
-        policy = self._policy
-        return _checkpoints.Contents(
-            identity={
-                "agent": next(kind.__name__ for kind in type(self).__mro__ if kind.__module__.startswith("rlphase.")),
-                "observation space": describe(self.observation_space),
-                "action space": describe(self.action_space),
-                "action bounds": policy.actions.bounds(),
-                "frame_stack": policy.frame_stack,
-                **{f"{name} layers": _stack.layer_kinds(network) for name, network in self.networks.items()},
-            },
-            variables={
-                **{name: _variables(network) for name, network in self.networks.items()},
-                **{name: optimizer._state() for name, optimizer in self._optimizers.items()},
-                "normalizer": policy.normalizer.variables,
-            },
-            parts={
-                "agent": _checkpoints.Attributes(self, "seed", "_steps", "_updates", "_episode", "_own_episode"),
-                "policy": _checkpoints.Attributes(policy, "masked"),
-                "normalizer": policy.normalizer,
-                "generator": _checkpoints.Generator(self._generator),
-                "act generator": _checkpoints.Generator(self._act_generator),
-            },
-            memory=self._memory,
-        )
-
-    def _settings(self) -> dict[str, Any]:
-        """What a run's config.json says."""
-        return {
-            "agent": type(self).__name__,
-            "seed": self.seed,
-            "observation_space": describe(self.observation_space),
-            "action_space": describe(self.action_space),
-            "config": {field.name: getattr(self.config, field.name) for field in dataclasses.fields(self.config)},
-            "optimizers": dict(self._optimizers),
-        }
-
-
-def _variables(network: Network) -> list[tf.Variable]:
-    return [*map(_stack.raw, network.weights), *_stack.seeds(network)]
+        """Prints how the observations are read, the networks, and the phase of each forward pass."""
+        title = f"{type(self).__name__}: {self.steps:,} steps, {self.updates:,} updates"
+        default_torsos = [name for _, each in self.registry.with_learner() for name in each.default_torsos]
+        print(summary(title, self._preprocessor.observations, self.networks, default_torsos, self.passes()))

@@ -8,12 +8,11 @@ import tensorflow as tf
 
 from rlphase._checks import check_number
 from rlphase._compiled import Metrics
+from rlphase._types import AnyOptimizer, Factory, Row, Space
 from rlphase.agents._dqn import DQN, DQNConfig
-from rlphase.experience._stepper import Stepper
-from rlphase.experience._transitions import Batch, Relabel
+from rlphase.agents._updater import Source
+from rlphase.data._minibatch import Batch, Minibatch
 from rlphase.objectives import categorical_loss, project
-from rlphase.runs._checkpoints import Contents
-from rlphase.runs._run import Report
 
 _TOLERATED_SHARE, _TOLERATED_UPDATES = 0.05, 100
 
@@ -39,10 +38,26 @@ class CategoricalDQNConfig(DQNConfig):
 class CategoricalDQN(DQN):
     """DQN that learns the distribution of returns. A `network=` gives logits `[B, A, atoms]`."""
 
-    _config_type = CategoricalDQNConfig
+    config: CategoricalDQNConfig
+    _config_class = CategoricalDQNConfig
     _gives_logits = True
-    _updates_outside = 0
-    _warned = False
+
+    def __init__(
+        self,
+        observation_space: Space,
+        action_space: Space,
+        *,
+        torso: Factory | None = None,
+        network: Factory | None = None,
+        optimizer: AnyOptimizer = None,
+        config: CategoricalDQNConfig | None = None,
+        seed: int | None = None,
+    ) -> None:
+        super().__init__(
+            observation_space, action_space, torso=torso, network=network, optimizer=optimizer, config=config, seed=seed
+        )
+        self.registry.identity["v_min and v_max"] = [float(self.config.v_min), float(self.config.v_max)]
+        self._updates_outside, self._warned = 0, False
 
     @property
     def support(self) -> np.ndarray:
@@ -62,27 +77,22 @@ class CategoricalDQN(DQN):
     def _named(self, outputs: tf.Tensor) -> dict[str, tf.Tensor]:
         return {"q_values": self.q_values(outputs), "logits": outputs, "probabilities": tf.nn.softmax(outputs)}
 
-    def _diagnose(self, next_outputs: tf.Tensor, batch: Batch) -> Metrics:
-        targets = batch.rewards + batch.discounts * self.q_values(next_outputs)
+    def _diagnose(self, batch: Minibatch) -> Metrics:
+        targets = batch.rewards + batch.discounts * self.q_values(batch["next_outputs"])
         slack = 1e-4 * (self.config.v_max - self.config.v_min)
         outside = (targets < self.config.v_min - slack) | (targets > self.config.v_max + slack)
-        return {"outside_support": tf.reduce_mean(tf.cast(outside, tf.float32))}
+        return {"outside_support": batch.mean(tf.cast(outside, tf.float32))}
 
-    def _contents(self) -> Contents:
-        contents = super()._contents()
-        contents.identity["v_min and v_max"] = [float(self.config.v_min), float(self.config.v_max)]
-        return contents
-
-    def _learn(self, stepper: Stepper | None, generator: np.random.Generator, relabel: Relabel | None) -> list[Report]:
-        reports = super()._learn(stepper, generator, relabel)
-        for count, metrics in reports:
-            step = count if metrics["outside_support"] > _TOLERATED_SHARE else -count
-            self._updates_outside = max(0, self._updates_outside + step)
+    def learn_from(self, source: Source, generator: np.random.Generator) -> Row:
+        before, metrics = self.updates, super().learn_from(source, generator)
+        count = self.updates - before
+        outside = metrics.get("outside_support", 0.0) > _TOLERATED_SHARE
+        self._updates_outside = max(0, self._updates_outside + (count if outside else -count))
         if self._updates_outside >= _TOLERATED_UPDATES and not self._warned:
             self._warned = True
             warnings.warn(
                 f"Targets keep falling outside v_min..v_max, {self.config.v_min:g}..{self.config.v_max:g}, and are "
                 "cut off there. Widen that range to hold the discounted returns, or scale the rewards down.",
-                stacklevel=5,
+                stacklevel=2,
             )
-        return reports
+        return metrics

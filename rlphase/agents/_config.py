@@ -1,21 +1,30 @@
-"""The settings that every agent has."""
+"""The settings that several agents have."""
 
 import dataclasses
-from typing import Any
+from typing import Any, TypeVar
 
-from rlphase._checks import check_count, check_type
+from rlphase._checks import check_count, check_number, check_type
 from rlphase._compiled import MODES
+from rlphase._defaults import Defaults, UnlessImages
+from rlphase.data._preprocessor import Spec
+from rlphase.data._replay import ReplayBuffer
+from rlphase.data._rollout_buffer import RolloutBuffer
 from rlphase.phase import Phases
+from rlphase.schedules import Linear, Rate, check_rate
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Config:
+    """The settings of every agent. An agent of your own subclasses it, as a frozen, keyword-only dataclass."""
+
     phases: Phases | None = None
     """The phase of each forward pass. What is left None, the agent chooses."""
     compile: str = "auto"
-    """"xla", "graph" or "eager". "auto" is XLA, or graph mode with a warning if XLA cannot compile a layer."""
+    """"xla", "graph" or "eager". "auto" is XLA, but graph mode for convolutions on a CPU and where XLA fails."""
     normalize_observations: bool = False
-    """Standardise each Box but uint8 images by running statistics, which are saved and exported."""
+    """Standardise each Box but images by running statistics, which are saved and exported."""
+    frame_stack: int = 1
+    """Observations that the networks see at once, joined along their last axis."""
 
     def __post_init__(self) -> None:
         if self.phases is not None:
@@ -25,13 +34,115 @@ class Config:
         for field in dataclasses.fields(self):
             if field.type is bool:
                 check_type(field.name, getattr(self, field.name), bool)
+        self._check_counts("frame_stack")
 
     def _check_counts(self, *names: str, minimum: int = 1) -> None:
         for name in names:
             check_count(name, getattr(self, name), minimum=minimum)
 
 
-def config_or_default(config: Any, kind: type, agent: object) -> Any:
-    if config is not None and not isinstance(config, kind):
-        raise TypeError(f"{type(agent).__name__} takes config=rlphase.{kind.__name__}(...), got {config!r}.")
-    return kind() if config is None else config
+ConfigT = TypeVar("ConfigT", bound=Config)
+
+
+def for_images(config: ConfigT, defaults: Defaults) -> ConfigT:
+    """The config with the defaults that suit images, in those settings that the user has left alone."""
+    changes: dict[str, Any] = {
+        field.name: value.for_images
+        for field in dataclasses.fields(config)
+        if isinstance(value := getattr(config, field.name), UnlessImages)
+    }
+    return dataclasses.replace(config, **changes) if changes and defaults.at_least(2) else config
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class ReplayConfig(Config):
+    discount: float = 0.99
+    """The weight of the next step's value."""
+    batch_size: int = 256
+    """Transitions per update."""
+    replay_capacity: int = UnlessImages(1_000_000, 100_000)
+    """Observations kept. The final observation of an episode takes a place too."""
+    warmup_steps: int = 1000
+    """Env steps before the first update."""
+    train_every: int = 1
+    """Env steps between bursts of updates."""
+    updates_per_train: int = 1
+    """Updates per burst."""
+    target_sync_every: int = 1
+    """Updates between moves of the target networks."""
+    target_tau: Rate = 0.005
+    """How far each move goes; 1 is a copy."""
+    n_step: int = 1
+    """Rewards summed before bootstrapping."""
+    prioritized: bool = False
+    """Replay transitions in proportion to their errors (Schaul et al., 2016)."""
+    priority_alpha: float = 0.6
+    """The exponent of the errors."""
+    priority_beta: Rate = Linear(0.4, 1.0, 100_000)
+    """The exponent of the importance weights."""
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        check_number("discount", self.discount, 0.0, 1.0)
+        check_rate("target_tau", self.target_tau, 0.0, 1.0, above=True)
+        check_number("priority_alpha", self.priority_alpha, 0.0, 1.0)
+        check_rate("priority_beta", self.priority_beta, 0.0, 1.0)
+        self._check_counts(
+            "batch_size", "replay_capacity", "train_every", "updates_per_train", "target_sync_every", "n_step"
+        )
+        self._check_counts("warmup_steps", minimum=0)
+
+
+def replay_buffer(spec: Spec, config: ReplayConfig, **more: Any) -> ReplayBuffer:
+    return ReplayBuffer(
+        spec,
+        capacity=config.replay_capacity,
+        batch_size=config.batch_size,
+        discount=config.discount,
+        n_step=config.n_step,
+        warmup_steps=config.warmup_steps,
+        train_every=config.train_every,
+        updates_per_train=config.updates_per_train,
+        priority_alpha=config.priority_alpha if config.prioritized else None,
+        priority_beta=config.priority_beta,
+        **more,
+    )
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class RolloutConfig(Config):
+    discount: float = 0.99
+    """The weight of the next step's value."""
+    gae_lambda: float = 0.95
+    """How far advantages look ahead, from 0 for one step to 1 for the whole episode."""
+    train_every: int = 1024
+    """Env steps in a round, summed over all envs."""
+    batch_size: int = 128
+    """Transitions per update. It divides `train_every`."""
+    epochs: int = 10
+    """Passes over each round."""
+    entropy_weight: Rate = 0.0
+    """The weight of the entropy bonus."""
+    normalize_rewards: bool = True
+    """Divide rewards by the running standard deviation of the discounted return."""
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        check_number("discount", self.discount, 0.0, 1.0)
+        check_number("gae_lambda", self.gae_lambda, 0.0, 1.0)
+        check_rate("entropy_weight", self.entropy_weight)
+        self._check_counts("train_every", "batch_size", "epochs")
+        if self.train_every % self.batch_size:
+            raise ValueError(f"train_every ({self.train_every}) must be a multiple of batch_size ({self.batch_size}).")
+
+
+def rollout_buffer(spec: Spec, config: RolloutConfig, sequence_length: int = 1) -> RolloutBuffer:
+    return RolloutBuffer(
+        spec,
+        size=config.train_every,
+        batch_size=config.batch_size,
+        epochs=config.epochs,
+        discount=config.discount,
+        normalize_rewards=config.normalize_rewards,
+        sequence_length=sequence_length,
+    )

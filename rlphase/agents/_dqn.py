@@ -1,63 +1,52 @@
 """Deep Q-learning (Mnih et al., 2015), with the extensions of Rainbow and R2D2."""
 
 import dataclasses
-from typing import Any
 
-import numpy as np
 import tensorflow as tf
 from gymnasium import spaces
 
-from rlphase._checks import check_number, check_type
+from rlphase._checks import check_type
 from rlphase._compiled import Metrics
-from rlphase.agents._config import config_or_default
-from rlphase.agents._off_policy import Clock, OffPolicyAgent, OffPolicyConfig
-from rlphase.agents._policy import Policy
-from rlphase.agents._q_learning import Examples, QLearning, RecurrentQLearning, best_actions
-from rlphase.experience._replay import Replay
-from rlphase.experience._transitions import Batch, Relabel
-from rlphase.networks import MLP
+from rlphase._defaults import UnlessImages
+from rlphase._types import AnyOptimizer, Factory, Space
+from rlphase.acting._policy import EpsilonGreedy
+from rlphase.agents._agent import Agent
+from rlphase.agents._config import ReplayConfig, replay_buffer
+from rlphase.data._minibatch import Batch, Minibatch
+from rlphase.networks import MLP, Network
 from rlphase.networks._audit import is_noisy
-from rlphase.networks._factories import Factory, check_outputs, choose_factory, default_torso
+from rlphase.networks._factories import check_outputs, choose_factory
 from rlphase.networks._heads import ActionValueHead
-from rlphase.networks._network import has_state
-from rlphase.objectives import value_loss
-from rlphase.objectives._objective import fixed_reference
+from rlphase.objectives._values import best_actions, of_actions, value_loss
 from rlphase.optimizers import Adam
-from rlphase.phase import EVAL, EXPLORE, TRAIN, PhaseContext, resolve_phases
-from rlphase.schedules import Linear, Rate, check_rate, value_at
+from rlphase.phase import EVAL, EXPLORE, TRAIN, PhaseContext, Phases
+from rlphase.schedules import Linear, Rate, check_rate
+from rlphase.spaces import Actions
 
-_EPSILON = Linear(1.0, 0.05, 5000)
-_LEARNING_RATE = Linear(3e-3, 1e-4, 50_000)
+_EPSILON, _EPSILON_FOR_IMAGES = Linear(1.0, 0.05, 5000), Linear(1.0, 0.01, 20_000)
+_LEARNING_RATE, _LEARNING_RATE_FOR_IMAGES = Linear(3e-3, 1e-4, 50_000), Linear(4e-4, 1e-4, 200_000)
 """Fast at first. Later, large steps would keep flipping the choice between actions of nearly equal value."""
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
-class DQNConfig(OffPolicyConfig):
+class DQNConfig(ReplayConfig):
     """The settings of `DQN`. docs/agents.md lists them all."""
 
-    batch_size: int = 64
+    batch_size: int = UnlessImages(64, 32)
     replay_capacity: int = 100_000
     train_every: int = 16
     updates_per_train: int = 4
-    target_sync_every: int = 10
+    target_sync_every: int = UnlessImages(10, 200)
     target_tau: Rate = 1.0
-    n_step: int = 8
+    n_step: int = UnlessImages(8, 5)
     epsilon: Rate | None = None
-    """The share of random actions. None is 1 falling to 0.05 over 5,000 steps, or 0 if `noisy`."""
+    """The share of random actions. None falls from 1 over the first few thousand steps, or is 0 if `noisy`."""
     double: bool = True
     """Choose the next action with the online network (van Hasselt et al., 2016)."""
     dueling: bool | None = None
     """Split the agent's head into a value and advantages. None is True, unless `network=` brings its own head."""
     noisy: bool = False
     """Make the head a NoisyDense, and act and bootstrap in EXPLORE."""
-    prioritized: bool = False
-    """Replay transitions in proportion to their errors (Schaul et al., 2016)."""
-    priority_alpha: float = 0.6
-    """The exponent of the errors."""
-    priority_beta: Rate = Linear(0.4, 1.0, 100_000)  # noqa: RUF009
-    """The exponent of the importance weights."""
-    frame_stack: int = 1
-    """Observations that the network sees at once, joined along their last axis."""
     sequence_length: int = 8
     """For a network with state: consecutive steps that are learned from together."""
     burn_in: int = 4
@@ -69,16 +58,15 @@ class DQNConfig(OffPolicyConfig):
             check_rate("epsilon", self.epsilon, 0.0, 1.0)
         if self.dueling is not None:
             check_type("dueling", self.dueling, bool)
-        check_number("priority_alpha", self.priority_alpha, 0.0, 1.0)
-        check_rate("priority_beta", self.priority_beta, 0.0, 1.0)
-        self._check_counts("frame_stack", "sequence_length")
+        self._check_counts("sequence_length")
         self._check_counts("burn_in", minimum=0)
 
 
-class DQN(OffPolicyAgent):
+class DQN(Agent[DQNConfig]):
     """Deep Q-learning for Discrete actions. Its networks are "online" and "target".
 
-    For another kind of value, override `head_shape`, `q_values` and `loss`.
+    For another kind of value, override `head_shape`, `q_values` and `loss`. For a loss that sees the outputs
+    for all actions, override `loss_over_actions`.
 
     Args:
         observation_space: the env's.
@@ -90,70 +78,50 @@ class DQN(OffPolicyAgent):
         seed: fixes the weights, the exploration, the replay's draws and the env's first reset.
     """
 
-    _config_type: type = DQNConfig
     _gives_logits = False
 
     def __init__(
         self,
-        observation_space: Any,
-        action_space: Any,
+        observation_space: Space,
+        action_space: Space,
         *,
         torso: Factory | None = None,
         network: Factory | None = None,
-        optimizer: Any = None,
+        optimizer: AnyOptimizer = None,
         config: DQNConfig | None = None,
         seed: int | None = None,
     ) -> None:
-        super().__init__(config_or_default(config, self._config_type, self), seed)
-        settings, name = self.config, type(self).__name__
-        self._policy = Policy(self, observation_space, action_space, settings.frame_stack)
-        if not isinstance(action_space, spaces.Discrete):
-            others = "SAC, TD3 or PPO for continuous actions" if self._policy.actions.continuous else "PPO"
-            raise ValueError(f"{name} needs a Discrete action space, got {action_space}. Use {others}.")
-        looking = EXPLORE if settings.noisy else EVAL
-        self._phases = resolve_phases(
-            settings.phases, name, act=looking, next_action=looking, target=looking, loss=TRAIN
+        looking = EXPLORE if self._checked_config(config).noisy else EVAL
+        phases = Phases(act=looking, next_action=looking, target=looking, loss=TRAIN)
+        super().__init__(observation_space, action_space, config=config, seed=seed, phases=phases)
+        config, actions = self.config, _count_actions(action_space, type(self).__name__)
+        self._online = self._add_online(actions, torso, network)
+        self._target = self.add_target("target", self._online)
+        optimizer = optimizer or Adam(_LEARNING_RATE_FOR_IMAGES if self._has_images() else _LEARNING_RATE)
+        self._optimizer = self.add_optimizer("optimizer", optimizer, self._online)
+        self._synchronization = self.add_synchronization(
+            self._target, tau=config.target_tau, every=config.target_sync_every
         )
-        self._epsilon = (0.0 if settings.noisy else _EPSILON) if settings.epsilon is None else settings.epsilon
-        self._online, target = self._build_networks(torso, network)
-        self._recurrent, self._prioritized = has_state(self._online), settings.prioritized
-        self._objective = (RecurrentQLearning if self._recurrent else QLearning)(self, self._online, target)
-        self._draws_per_update = -(-settings.batch_size // (settings.sequence_length if self._recurrent else 1))
-        self._memory = Replay(
-            settings.replay_capacity,
-            self._policy.observations,
-            self._policy.actions,
-            discount=settings.discount,
-            n_step=settings.n_step,
-            frame_stack=settings.frame_stack,
-            state=[np.array(leaf) for leaf in tf.nest.flatten(self._online.initial_state(1))],
-            window=settings.burn_in + settings.sequence_length + settings.n_step if self._recurrent else 2,
-            alpha=settings.priority_alpha if settings.prioritized else None,
-        )
-        self._optimizer = self._serve("optimizer", optimizer or Adam(_LEARNING_RATE), self._online.weights)
-        self._synchronization = self._follow([self._online], [target])
+        self.policy = EpsilonGreedy(self._online, self._epsilon(), phase=self.phases.act, outputs=self._named)
+        self.buffer = replay_buffer(self.spec, config, sequence_length=config.sequence_length, burn_in=config.burn_in)
 
-    def _build_networks(self, torso: Factory | None, network: Factory | None) -> tuple[Any, Any]:
-        example, shape = self._policy.example(), (self._policy.actions.mask_size, *self.head_shape())
-        factory = choose_factory(
-            default_torso(example, lambda: MLP((64, 64), layer_norm=True)), torso=torso, network=network
-        )
-        if network is not None and self.config.dueling:
-            raise ValueError("dueling=True shapes the agent's own head, but network= has its head. Pass torso=.")
+    def train_step(self, batch: Minibatch) -> Metrics:
+        targets = batch.forward_next(self._target, phase=self.phases.target)
+        judged = batch.forward_next(self._online, phase=self.phases.next_action) if self.config.double else targets
+        best = best_actions(self.q_values(judged), batch.next_masks)
+        batch = batch.with_values(next_outputs=of_actions(targets, best))
 
-        def head() -> ActionValueHead:
-            return ActionValueHead(
-                shape[0], shape[1:], dueling=self.config.dueling is not False, noisy=self.config.noisy
-            )
+        def loss(batch: Minibatch, phase: PhaseContext) -> tf.Tensor:
+            outputs = batch.forward(self._online, phase=phase)
+            if phase == self.phases.loss:  # Not in an optimizer's trials.
+                self.report({"mean_q": batch.mean(of_actions(self.q_values(outputs), batch.actions))})
+            return batch.weighted(self.loss_over_actions(outputs, batch["next_outputs"], batch.as_tuple()))
 
-        online = self._builder.build("online", factory, example, None if network else head)
-        if network is not None:
-            check_outputs(online, example, [shape], logits=self._gives_logits)
-        if self.config.noisy and not is_noisy(online, example):
-            raise ValueError(
-                "noisy=True explores by the network's noise, but network= has none. Put a NoisyDense in it."
-            )
-        return online, self._builder.build_target("target", online, factory, example, None if network else head)
+        if batch.prioritized:
+            batch.prioritize(self._errors(batch))
+        update = self._optimizer.update(loss, batch, phase=self.phases.loss)
+        self._synchronization.update()
+        return update.metrics | self._diagnose(batch)
 
     def head_shape(self) -> tuple[int, ...]:
         """The shape of the network's outputs for one action."""
@@ -174,49 +142,64 @@ class DQN(OffPolicyAgent):
         # Not Huber: that fits the median, and so discounts the rare steps that end an episode.
         return value_loss(outputs, batch.rewards + batch.discounts * next_outputs)
 
-    def _draw(self, generator: np.random.Generator, count: int, relabel: Relabel | None) -> tuple[Examples, np.ndarray]:
-        config = self.config
-        rows, weights = self._memory.draw(generator, count, value_at(config.priority_beta, self._steps))
-        if self._recurrent:
-            sequences = self._memory.sequences(rows, config.burn_in, config.sequence_length, relabel)
-            return Examples(sequences, weights), rows
-        return Examples(self._memory.batch(rows, relabel), weights), rows
+    def loss_over_actions(self, outputs: tf.Tensor, next_outputs: tf.Tensor, batch: Batch) -> tf.Tensor:
+        """As `loss`, but `outputs` `[B, A, *head_shape()]` are those for all actions."""
+        return self.loss(of_actions(outputs, batch.actions), next_outputs, batch)
 
-    def _update(self, examples: Examples, clock: Clock) -> tuple[Metrics, tf.Tensor | None]:
-        objective, phase = self._objective, self._phases["loss"]
-        reference = fixed_reference(objective, examples, phase)
-        errors = objective.errors(examples, phase, reference) if self._prioritized else None
-        metrics = self._optimizer._update(objective, examples, phase, clock=clock.steps, reference=reference).metrics
-        self._synchronization._update(None, (), phase, clock=clock.steps)
-        return metrics | self._diagnose(objective.next_outputs(reference), objective.transitions(examples)), errors
+    def _errors(self, batch: Minibatch) -> tf.Tensor:
+        """What priorities follow: the TD error, or for a distribution the loss."""
+        outputs = of_actions(batch.forward(self._online, phase=self.phases.loss.probe()), batch.actions)
+        if self.head_shape():
+            return self.loss(outputs, batch["next_outputs"], batch.as_tuple())
+        return batch.rewards + batch.discounts * batch["next_outputs"] - outputs
 
-    def _diagnose(self, next_outputs: tf.Tensor, batch: Batch) -> Metrics:
+    def _diagnose(self, batch: Minibatch) -> Metrics:
         return {}
-
-    def _initial_state(self, batch_size: Any) -> Any:
-        return self._online.initial_state(batch_size)
-
-    def _predict(self, features: Any, state: Any, phase: PhaseContext) -> tuple[dict[str, tf.Tensor], Any]:
-        outputs, state = self._online(features, state, phase=phase)
-        return self._named(tf.cast(outputs, tf.float32)), state
 
     def _named(self, outputs: tf.Tensor) -> dict[str, tf.Tensor]:
         return {"q_values": self.q_values(outputs)} | ({"outputs": outputs} if self.head_shape() else {})
 
-    def _choose(self, features: Any, state: Any, mask: Any, noise: Any, phase: PhaseContext) -> tuple[tf.Tensor, Any]:
-        outputs, state = self._predict(features, state, phase)
-        return best_actions(outputs["q_values"], mask), state
+    def _epsilon(self) -> Rate:
+        if self.config.epsilon is not None:
+            return self.config.epsilon
+        if self.config.noisy:
+            return 0.0
+        return _EPSILON_FOR_IMAGES if self._has_images() else _EPSILON
 
-    def _noise(self, generator: np.random.Generator, rows: int) -> None:
-        return None
+    def _add_online(self, actions: int, torso: Factory | None, network: Factory | None) -> Network:
+        config, factory = self.config, choose_factory(torso=torso, network=network)
+        if network is not None and config.dueling:
+            raise ValueError("dueling=True shapes the agent's own head, but network= has its head. Pass torso=.")
 
-    def _random_share(self) -> float:
-        return value_at(self._epsilon, self._steps)
+        def head() -> ActionValueHead:
+            return ActionValueHead(actions, self.head_shape(), dueling=config.dueling is not False, noisy=config.noisy)
 
-    def _acting_networks(self) -> list[str]:
-        return ["online"]
+        online = self.add_network("online", factory, head=None if network else head, dense=_dense_torso)
+        example = self._maker.example_for(online)
+        if network is not None:
+            check_outputs(online, example, [(actions, *self.head_shape())], logits=self._gives_logits)
+        if config.noisy and not is_noisy(online, example):
+            raise ValueError(
+                "noisy=True explores by the network's noise, but network= has none. Put a NoisyDense in it."
+            )
+        return online
 
-    def _passes(self) -> list[tuple[str, str, PhaseContext]]:
-        names = [name for name in self._phases if name != "next_action" or self.config.double]
-        passes = [(name, "target" if name == "target" else "online", self._phases[name]) for name in names]
-        return passes + [("burn-in", "online", EVAL)] * bool(self._recurrent and self.config.burn_in)
+    def passes(self) -> list[tuple[str, str, PhaseContext]]:
+        names = [name for name in self.phases.names if name != "next_action" or self.config.double]
+        passes = [(name, "target" if name == "target" else "online", getattr(self.phases, name)) for name in names]
+        return passes + [("burn-in", "online", EVAL)] * bool(self.policy.recurrent and self.config.burn_in)
+
+
+def _dense_torso() -> Network:
+    return MLP((64, 64), layer_norm=True)
+
+
+def _count_actions(space: Space, agent: str) -> int:
+    if isinstance(space, spaces.Discrete):
+        return int(space.n)
+    fix = "Use SAC, TD3 or PPO for continuous actions." if Actions(space).continuous else "Use PPO."
+    if isinstance(space, spaces.MultiDiscrete) and len(set(space.nvec.flat)) == 1:
+        fix = (
+            "If it is a vector env's, pass `env.single_observation_space` and `env.single_action_space`. Else use PPO."
+        )
+    raise ValueError(f"{agent} needs a Discrete action space, got {space}. {fix}")

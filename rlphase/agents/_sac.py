@@ -1,24 +1,25 @@
 """Soft actor-critic (Haarnoja et al., 2018). DroQ and CrossQ are settings of it."""
 
 import dataclasses
+import functools
 import math
-from typing import Any
 
 import tensorflow as tf
 
 from rlphase._checks import check_number
 from rlphase._compiled import Metrics
-from rlphase.agents._off_policy import Clock
-from rlphase.agents._twin_critics import Examples, TwinCriticsAgent, TwinCriticsConfig, values
-from rlphase.networks._network import penalties
-from rlphase.objectives import Gaussian, value_loss
-from rlphase.objectives._distributions import squashed_sample
+from rlphase._types import AnyOptimizer, Factory, Space
+from rlphase.acting._bounded_policies import SquashedGaussianPolicy
+from rlphase.agents import _twin_critics as shared
+from rlphase.agents._agent import Agent
+from rlphase.agents._config import replay_buffer
+from rlphase.agents._twin_critics import TwinCritics, TwinCriticsConfig
+from rlphase.data._minibatch import Minibatch
+from rlphase.networks._factories import choose_factory
+from rlphase.networks._heads import LinearHead
 from rlphase.optimizers import Adam
-from rlphase.phase import EVAL, TRAIN, PhaseContext, resolve_phases
-from rlphase.runs import _checkpoints
+from rlphase.phase import EVAL, TRAIN, PhaseContext, Phases
 from rlphase.schedules import Rate, check_rate
-
-_LOG_STD_RANGE = (-20.0, 2.0)
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -42,7 +43,7 @@ class SACConfig(TwinCriticsConfig):
             check_number("target_entropy", self.target_entropy)
 
 
-class SAC(TwinCriticsAgent):
+class SAC(Agent[SACConfig]):
     """Soft actor-critic for bounded Box actions, with twin critics and a learned temperature.
 
     Its networks are "actor", "critic_1" and "critic_2", and "target_critic_1" and "target_critic_2".
@@ -56,101 +57,107 @@ class SAC(TwinCriticsAgent):
             to -1..1, as one vector if the observation is flat, and else as a pair.
         actor_optimizer: one of rlphase's or of Keras'.
         critic_optimizer: the same, for both critics.
-        config: a `SACConfig`.
+        config: the settings.
         seed: fixes the weights, the exploration, the replay's draws and the env's first reset.
     """
 
-    _config_type = SACConfig
-    _outputs_per_action = 2
-    _actor_metrics = ("actor_loss", "entropy")
-
-    def _choose_phases(self) -> dict[str, PhaseContext]:
-        target = {} if self.config.joined_pass else {"target": EVAL}
-        return resolve_phases(
-            self.config.phases, "SAC", act=EVAL, next_action=EVAL, **target, loss=TRAIN, critic_in_actor_loss=EVAL
+    def __init__(
+        self,
+        observation_space: Space,
+        action_space: Space,
+        *,
+        torso: Factory | None = None,
+        actor_torso: Factory | None = None,
+        critic_torso: Factory | None = None,
+        actor_optimizer: AnyOptimizer = None,
+        critic_optimizer: AnyOptimizer = None,
+        config: SACConfig | None = None,
+        seed: int | None = None,
+    ) -> None:
+        target = None if self._checked_config(config).joined_pass else EVAL
+        phases = Phases(act=EVAL, next_action=EVAL, target=target, loss=TRAIN, critic_in_actor_loss=EVAL)
+        super().__init__(observation_space, action_space, config=config, seed=seed, phases=phases)
+        config, size = self.config, shared.action_size(action_space, type(self).__name__)
+        add_network = functools.partial(self.add_network, dense=shared.dense_torso)
+        actor_torso = choose_factory(torso=torso, actor_torso=actor_torso)
+        critic_torso = choose_factory(torso=torso, critic_torso=critic_torso)
+        actor = self._actor_network = add_network("actor", actor_torso, head=lambda: LinearHead(2 * size, gain=0.1))
+        critics = [add_network(f"critic_{n}", critic_torso, head=shared.critic_head, beside="actions") for n in (1, 2)]
+        shared.refuse_state([actor, *critics], type(self).__name__)
+        rate = 3e-4 if self._has_images() else 1e-3
+        self._actor_optimizer = self.add_optimizer("actor_optimizer", actor_optimizer or Adam(rate), actor)
+        self._critic_optimizer = self.add_optimizer("critic_optimizer", critic_optimizer or Adam(rate), *critics)
+        self._target_entropy = -size if config.target_entropy is None else config.target_entropy
+        self._log_temperature = self.add_variable("temperature", math.log(config.temperature))
+        self._temperature_optimizer = self.add_optimizer(
+            "temperature_optimizer", Adam(config.temperature_learning_rate), self._log_temperature
         )
-
-    def _finish_building(self) -> None:
-        config = self.config
-        self._target_entropy = -self._size if config.target_entropy is None else config.target_entropy
-        self._log_temperature = tf.Variable(math.log(config.temperature), name="log_temperature")
-        self._temperature_optimizer = self._serve(
-            "temperature_optimizer", Adam(config.temperature_learning_rate), [self._log_temperature]
-        )
+        self._critics = TwinCritics(critics)
         if not config.joined_pass:
-            self._targets = [self._target_of("critic_1"), self._target_of("critic_2")]
-            self._synchronization = self._follow(self._critics, self._targets)
+            self._targets = TwinCritics(self.add_target(f"target_critic_{n}", critics[n - 1]) for n in (1, 2))
+            self._synchronization = self.add_synchronization(
+                *self._targets.networks, tau=config.target_tau, every=config.target_sync_every
+            )
+        self.policy = self._policy = SquashedGaussianPolicy(
+            actor, action_space, random_steps=config.warmup_steps, judge=self._critics.lowest, phase=self.phases.act
+        )
+        # One draw for the next action, and one for the actor's loss.
+        self.buffer = replay_buffer(self.spec, config, noise_shape=(2, size))
 
-    def _update(self, examples: Examples, clock: Clock) -> tuple[Metrics, None]:
-        batch, phase = self._with_features(examples), self._phases["loss"]
+    def train_step(self, batch: Minibatch) -> Metrics:
         temperature = tf.exp(self._log_temperature.read_value())
-        metrics = self._update_critics(batch, temperature, clock)
+        next_outputs = batch.forward_next(self._actor_network, phase=self.phases.next_action)
+        next_actions, log_probs = self._policy.sample(next_outputs, batch.noise[:, 0])
+        batch = batch.with_values(next_actions=next_actions, entropy_bonus=-temperature * log_probs)
+        metrics = self._update_critics(batch)
+        self.clock.every(self.config.policy_delay, lambda: self._update_actor(batch, temperature))
+        return metrics | {"temperature": temperature}
 
-        def actor_loss(batch: Examples, phase: PhaseContext) -> tf.Tensor:
-            actions, log_probs = self._sample(batch.observations, batch.noise[:, 1], phase)
-            judged = values(self._critics, batch.observations, actions, self._critic_phase(phase))
-            return temperature * log_probs - tf.reduce_min(judged, axis=1) + penalties(self._actor)
+    def _update_critics(self, batch: Minibatch) -> Metrics:
+        if not self.config.joined_pass:
+            next_values = self._targets.lowest(batch.forward_next, batch["next_actions"], self.phases.target)
+            batch = batch.with_values(next_values=next_values)
 
-        def update_actor() -> Metrics:
-            entropy = -tf.reduce_mean(self._sample(batch.observations, batch.noise[:, 1], phase.probe())[1])
-            loss = self._actor_optimizer._update(actor_loss, batch, phase, clock=clock.steps).metrics["loss"]
-            excess = entropy - self._target_entropy
-            self._temperature_optimizer._update(lambda *_: self._log_temperature * excess, (), phase, clock=clock.steps)
-            return {"actor_loss": loss, "entropy": entropy}
+        def loss(batch: Minibatch, phase: PhaseContext) -> tf.Tensor:
+            values, targets = self._values_and_targets(batch, phase)
+            if phase == self.phases.loss:  # Not in an optimizer's trials.
+                self.report({"mean_q": values})
+            return shared.critics_loss(batch, values, targets)
 
-        metrics |= self._when_actor_is_due(clock, update_actor)
-        return metrics | {"temperature": temperature}, None
+        if batch.prioritized:
+            batch.prioritize(shared.critics_errors(*self._values_and_targets(batch, self.phases.loss.probe())))
+        update = self._critic_optimizer.update(loss, batch, phase=self.phases.loss)
+        if not self.config.joined_pass:
+            self._synchronization.update()
+        return update.metrics
 
-    def _update_critics(self, batch: Examples, temperature: tf.Tensor, clock: Clock) -> Metrics:
-        phase = self._phases["loss"]
-        next_actions, log_probs = self._sample(batch.next_observations, batch.noise[:, 0], self._phases["next_action"])
-
-        def targets(batch: Examples, next_values: tf.Tensor, log_probs: tf.Tensor) -> tf.Tensor:
-            return batch.rewards + batch.discounts * (tf.reduce_min(next_values, axis=1) - temperature * log_probs)
-
-        def joined_loss(examples: tuple[Examples, tf.Tensor, tf.Tensor], phase: PhaseContext) -> tf.Tensor:
-            batch, next_actions, log_probs = examples
-            now, then = (batch.observations, batch.actions), (batch.next_observations, next_actions)
-            observations, actions = tf.nest.map_structure(lambda *halves: tf.concat(halves, axis=0), now, then)
-            judged, next_values = tf.split(values(self._critics, observations, actions, phase), 2)
-            wanted = tf.repeat(targets(batch, next_values, log_probs)[:, None], 2, axis=1)
-            return tf.reduce_mean(value_loss(judged, wanted), axis=1) + penalties(*self._critics)
-
+    def _values_and_targets(self, batch: Minibatch, phase: PhaseContext) -> tuple[tf.Tensor, tf.Tensor]:
         if self.config.joined_pass:
-            examples = batch, next_actions, log_probs
-            return self._critic_optimizer._update(joined_loss, examples, phase, clock=clock.steps).metrics
-        next_values = values(self._targets, batch.next_observations, next_actions, self._phases["target"])
-        objective = self._regression(lambda batch: targets(batch, next_values, log_probs))
-        metrics = self._critic_optimizer._update(objective, batch, phase, clock=clock.steps).metrics
-        self._synchronization._update(None, (), phase, clock=clock.steps)
-        return metrics
+            actions = tf.concat([batch.actions, batch["next_actions"]], axis=0)
+            values, next_values = tf.split(self._critics.values(batch.with_next().forward, actions, phase), 2)
+            next_values = tf.reduce_min(next_values, axis=1)
+        else:
+            values, next_values = self._critics.values(batch.forward, batch.actions, phase), batch["next_values"]
+        return values, batch.rewards + batch.discounts * (next_values + batch["entropy_bonus"])
 
-    def _gaussian(self, features: Any, phase: PhaseContext) -> Gaussian:
-        mean, log_std = tf.split(self._actor(features, phase=phase)[0], 2, axis=1)
-        return Gaussian(mean, tf.clip_by_value(log_std, *_LOG_STD_RANGE))
+    def _update_actor(self, batch: Minibatch, temperature: tf.Tensor) -> None:
+        def sample(batch: Minibatch, phase: PhaseContext) -> tuple[tf.Tensor, tf.Tensor]:
+            return self._policy.sample(batch.forward(self._actor_network, phase=phase), batch.noise[:, 1])
 
-    def _sample(self, features: Any, noise: tf.Tensor, phase: PhaseContext) -> tuple[tf.Tensor, tf.Tensor]:
-        return squashed_sample(self._gaussian(features, phase), noise)
+        def loss(batch: Minibatch, phase: PhaseContext) -> tf.Tensor:
+            actions, log_probs = sample(batch, phase)
+            critic_phase = shared.phase_in_actor_loss(self.phases, phase)
+            return temperature * log_probs - self._critics.lowest(batch.forward, actions, critic_phase)
 
-    def _predict(self, features: Any, state: Any, phase: PhaseContext) -> tuple[dict[str, tf.Tensor], Any]:
-        gaussian = self._gaussian(features, phase)
-        actions = tf.tanh(gaussian.mean)
-        judged = tf.reduce_min(values(self._critics, features, actions, phase), axis=1)
-        outputs = {"actions": self._policy.actions.to_env_in_graph(actions), "q_values": judged}
-        return gaussian._asdict() | outputs, state
+        entropy = -tf.reduce_mean(sample(batch, self.phases.loss.probe())[1])
+        update = self._actor_optimizer.update(loss, batch, phase=self.phases.loss)
+        self._temperature_optimizer.update(lambda *_: self._log_temperature * (entropy - self._target_entropy))
+        self.report({"actor_loss": update.metrics["loss"], "entropy": entropy})
 
-    def _choose(self, features: Any, state: Any, mask: Any, noise: Any, phase: PhaseContext) -> tuple[tf.Tensor, Any]:
-        return self._sample(features, 0.0 if noise is None else noise, phase)[0], state
-
-    def _passes(self) -> list[tuple[str, str, PhaseContext]]:
+    def passes(self) -> list[tuple[str, str, PhaseContext]]:
         networks = {
             "target": "target critics",
             "loss": "actor; critics on (s, a) and (s', a') joined" if self.config.joined_pass else "actor; critics",
             "critic_in_actor_loss": "critics",
         }
-        return [(name, networks.get(name, "actor"), phase) for name, phase in self._phases.items()]
-
-    def _contents(self) -> _checkpoints.Contents:
-        contents = super()._contents()
-        contents.variables["temperature"] = [self._log_temperature]
-        return contents
+        return [(name, networks.get(name, "actor"), getattr(self.phases, name)) for name in self.phases.names]

@@ -1,20 +1,24 @@
 """Twin delayed deep deterministic policy gradient (Fujimoto et al., 2018)."""
 
 import dataclasses
-from typing import Any
+import functools
 
-import numpy as np
 import tensorflow as tf
 
 from rlphase._checks import check_number
 from rlphase._compiled import Metrics
-from rlphase.agents._off_policy import Clock
-from rlphase.agents._twin_critics import Examples, TwinCriticsAgent, TwinCriticsConfig, values
-from rlphase.networks import Network
-from rlphase.networks._network import penalties
-from rlphase.objectives import DeterministicPolicyGradient
-from rlphase.phase import EVAL, TRAIN, PhaseContext, resolve_phases
-from rlphase.schedules import Rate, check_rate, value_at
+from rlphase._types import AnyOptimizer, Factory, Space
+from rlphase.acting._bounded_policies import DeterministicPolicy
+from rlphase.agents import _twin_critics as shared
+from rlphase.agents._agent import Agent
+from rlphase.agents._config import replay_buffer
+from rlphase.agents._twin_critics import TwinCritics, TwinCriticsConfig
+from rlphase.data._minibatch import Minibatch
+from rlphase.networks._factories import choose_factory
+from rlphase.networks._heads import LinearHead
+from rlphase.optimizers import Adam
+from rlphase.phase import EVAL, TRAIN, PhaseContext, Phases
+from rlphase.schedules import Rate, check_rate
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -37,70 +41,95 @@ class TD3Config(TwinCriticsConfig):
         check_number("target_noise_clip", self.target_noise_clip, 0.0)
 
 
-class TD3(TwinCriticsAgent):
-    """TD3 for bounded Box actions. It takes the arguments of `SAC`, with a `TD3Config`.
+class TD3(Agent[TD3Config]):
+    """TD3 for bounded Box actions. Its networks are "actor", "critic_1" and "critic_2", and a "target_..." of each.
 
-    Its networks are "actor", "critic_1" and "critic_2", and a "target_..." of each.
+    Args:
+        observation_space: the env's.
+        action_space: the env's.
+        torso: makes the torso of the actor and of each critic.
+        actor_torso: in place of `torso`, makes the actor's.
+        critic_torso: in place of `torso`, makes a critic's. It gets the observation and the action, scaled
+            to -1..1, as one vector if the observation is flat, and else as a pair.
+        actor_optimizer: one of rlphase's or of Keras'.
+        critic_optimizer: the same, for both critics.
+        config: the settings.
+        seed: fixes the weights, the exploration, the replay's draws and the env's first reset.
     """
 
-    _config_type = TD3Config
-    _outputs_per_action = 1
-    _actor_metrics = ("actor_loss",)
-
-    def _choose_phases(self) -> dict[str, PhaseContext]:
-        return resolve_phases(
-            self.config.phases, "TD3", act=EVAL, next_action=EVAL, target=EVAL, loss=TRAIN, critic_in_actor_loss=EVAL
+    def __init__(
+        self,
+        observation_space: Space,
+        action_space: Space,
+        *,
+        torso: Factory | None = None,
+        actor_torso: Factory | None = None,
+        critic_torso: Factory | None = None,
+        actor_optimizer: AnyOptimizer = None,
+        critic_optimizer: AnyOptimizer = None,
+        config: TD3Config | None = None,
+        seed: int | None = None,
+    ) -> None:
+        phases = Phases(act=EVAL, next_action=EVAL, target=EVAL, loss=TRAIN, critic_in_actor_loss=EVAL)
+        super().__init__(observation_space, action_space, config=config, seed=seed, phases=phases)
+        config, size = self.config, shared.action_size(action_space, type(self).__name__)
+        add_network = functools.partial(self.add_network, dense=shared.dense_torso)
+        actor_torso = choose_factory(torso=torso, actor_torso=actor_torso)
+        critic_torso = choose_factory(torso=torso, critic_torso=critic_torso)
+        actor = self._actor_network = add_network("actor", actor_torso, head=lambda: LinearHead(size, gain=0.1))
+        critics = [add_network(f"critic_{n}", critic_torso, head=shared.critic_head, beside="actions") for n in (1, 2)]
+        shared.refuse_state([actor, *critics], type(self).__name__)
+        rate = 3e-4 if self._has_images() else 1e-3
+        self._actor_optimizer = self.add_optimizer("actor_optimizer", actor_optimizer or Adam(rate), actor)
+        self._critic_optimizer = self.add_optimizer("critic_optimizer", critic_optimizer or Adam(rate), *critics)
+        self._critics, self._target_actor = TwinCritics(critics), self.add_target("target_actor", actor)
+        self._targets = TwinCritics(self.add_target(f"target_critic_{n}", critics[n - 1]) for n in (1, 2))
+        self._synchronization = self.add_synchronization(
+            self._target_actor, *self._targets.networks, tau=config.target_tau, every=config.target_sync_every
         )
+        self.policy = DeterministicPolicy(
+            actor,
+            action_space,
+            config.exploration_noise,
+            random_steps=config.warmup_steps,
+            judge=self._critics.lowest,
+            phase=self.phases.act,
+        )
+        # Only the first of the two draws is used. Their number is part of what a seed means.
+        self.buffer = replay_buffer(self.spec, config, noise_shape=(2, size))
 
-    def _finish_building(self) -> None:
-        self._target_actor, *self._targets = map(self._target_of, ("actor", "critic_1", "critic_2"))
-        self._synchronization = self._follow([self._actor, *self._critics], [self._target_actor, *self._targets])
-
-    def _update(self, examples: Examples, clock: Clock) -> tuple[Metrics, None]:
-        batch, phase = self._with_features(examples), self._phases["loss"]
-        objective = self._regression(self._bootstrap)
-        metrics = self._critic_optimizer._update(objective, batch, phase, clock=clock.steps).metrics
-        metrics |= self._when_actor_is_due(clock, lambda: self._update_actor(batch, clock))
-        self._synchronization._update(None, (), phase, clock=clock.steps)
-        return metrics, None
-
-    def _bootstrap(self, batch: Examples) -> tf.Tensor:
-        config = self.config
+    def train_step(self, batch: Minibatch) -> Metrics:
+        config, phases = self.config, self.phases
         noise = tf.clip_by_value(
             config.target_noise * batch.noise[:, 0], -config.target_noise_clip, config.target_noise_clip
         )
-        actions = _actions(self._target_actor, batch.next_observations, self._phases["next_action"], noise)
-        next_values = values(self._targets, batch.next_observations, actions, self._phases["target"])
-        return batch.rewards + batch.discounts * tf.reduce_min(next_values, axis=1)
+        next_actions = self.policy.choose(batch.forward_next(self._target_actor, phase=phases.next_action), None, noise)
+        next_values = self._targets.lowest(batch.forward_next, next_actions, phases.target)
+        batch = batch.with_values(targets=batch.rewards + batch.discounts * next_values)
 
-    def _update_actor(self, batch: Examples, clock: Clock) -> Metrics:
-        def loss(batch: Examples, phase: PhaseContext) -> tf.Tensor:
-            critic_phase = self._critic_phase(phase)
-            objective = DeterministicPolicyGradient(
-                lambda batch, phase: _actions(self._actor, batch.observations, phase),
-                lambda batch, actions: values(self._critics[:1], batch.observations, actions, critic_phase)[:, 0],
-            )
-            return objective(batch, phase) + penalties(self._actor)
+        def loss(batch: Minibatch, phase: PhaseContext) -> tf.Tensor:
+            values = self._critics.values(batch.forward, batch.actions, phase)
+            if phase == phases.loss:  # Not in an optimizer's trials.
+                self.report({"mean_q": values})
+            return shared.critics_loss(batch, values, batch["targets"])
 
-        update = self._actor_optimizer._update(loss, batch, self._phases["loss"], clock=clock.steps)
-        return {"actor_loss": update.metrics["loss"]}
+        if batch.prioritized:
+            values = self._critics.values(batch.forward, batch.actions, phases.loss.probe())
+            batch.prioritize(shared.critics_errors(values, batch["targets"]))
+        update = self._critic_optimizer.update(loss, batch, phase=phases.loss)
+        self.clock.every(config.policy_delay, lambda: self._update_actor(batch))
+        self._synchronization.update()
+        return update.metrics
 
-    def _noise(self, generator: np.random.Generator, rows: int) -> np.ndarray:
-        return super()._noise(generator, rows) * np.float32(value_at(self.config.exploration_noise, self._steps))
+    def _update_actor(self, batch: Minibatch) -> None:
+        def loss(batch: Minibatch, phase: PhaseContext) -> tf.Tensor:
+            actions = tf.tanh(batch.forward(self._actor_network, phase=phase))
+            critic_phase = shared.phase_in_actor_loss(self.phases, phase)
+            return -batch.forward(self._critics.networks[0], actions, phase=critic_phase)[:, 0]
 
-    def _predict(self, features: Any, state: Any, phase: PhaseContext) -> tuple[dict[str, tf.Tensor], Any]:
-        actions = _actions(self._actor, features, phase)
-        judged = tf.reduce_min(values(self._critics, features, actions, phase), axis=1)
-        return {"actions": self._policy.actions.to_env_in_graph(actions), "q_values": judged}, state
+        update = self._actor_optimizer.update(loss, batch, phase=self.phases.loss)
+        self.report({"actor_loss": update.metrics["loss"]})
 
-    def _choose(self, features: Any, state: Any, mask: Any, noise: Any, phase: PhaseContext) -> tuple[tf.Tensor, Any]:
-        return _actions(self._actor, features, phase, noise), state
-
-    def _passes(self) -> list[tuple[str, str, PhaseContext]]:
+    def passes(self) -> list[tuple[str, str, PhaseContext]]:
         networks = ("actor", "target_actor", "target critics", "actor; critics", "critic_1")
-        return [(name, network, phase) for network, (name, phase) in zip(networks, self._phases.items())]
-
-
-def _actions(actor: Network, features: Any, phase: PhaseContext, noise: tf.Tensor | None = None) -> tf.Tensor:
-    actions = tf.tanh(actor(features, phase=phase)[0])
-    return actions if noise is None else tf.clip_by_value(actions + noise, -1.0, 1.0)
+        return [(name, network, getattr(self.phases, name)) for name, network in zip(self.phases.names, networks)]

@@ -1,6 +1,7 @@
 """The Ray cluster, and the workers on it."""
 
 import contextlib
+import importlib
 import os
 import sys
 from collections.abc import Iterator
@@ -21,7 +22,7 @@ def connected() -> Iterator[Any]:
         yield ray
         return
     # While Ray allows clusters, it swaps 127.0.0.1 for the outward address. This process read that at import.
-    constants = ray._private.ray_constants
+    constants: Any = importlib.import_module("ray._private.ray_constants")
     allowed, constants.ENABLE_RAY_CLUSTER = constants.ENABLE_RAY_CLUSTER, False
     os.environ.update(unset)
     try:

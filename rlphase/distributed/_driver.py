@@ -61,7 +61,16 @@ def train(
         )
     with connected() as ray, Run(agent, settings).running() as run:
         if run.goes_on():
-            with contextlib.closing(_Team(ray, agent, (make_agent, make_env), workers, exchange_every, seed)) as team:
+            with contextlib.closing(
+                _Team(
+                    ray,
+                    agent,
+                    (make_agent, make_env, settings.autoreset_mode, settings.log_info),
+                    workers,
+                    exchange_every,
+                    seed,
+                )
+            ) as team:
                 team.work(run)
     return agent
 
@@ -133,7 +142,7 @@ class _Team:
         self._weights.take_in(turn.start, contribution)
         if run.goes_on():
             self._hand_out(turn.worker, run)
-        run.note(contribution.reports, contribution.returns)
+        run.note(contribution.episodes, contribution.totals)
 
     def _replace(self, worker: Any, run: Run, deaths: int) -> None:
         self._ray.kill(worker)

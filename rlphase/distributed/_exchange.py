@@ -5,21 +5,21 @@ from typing import Any, NamedTuple
 import numpy as np
 import tensorflow as tf
 
-from rlphase import _stack
+from rlphase import _stack, _stored
+from rlphase.acting._statistics import Episode
 from rlphase.agents._agent import Agent
-from rlphase.experience._normalizer import Moments
 from rlphase.networks._scope import keeps_statistics
 from rlphase.optimizers import Synchronization
 from rlphase.optimizers._optimizer import count_skipped
 from rlphase.optimizers._shared import blend
-from rlphase.runs._run import Report
+from rlphase.runs._means import Total
 
 
 class Shared(NamedTuple):
     """What a worker starts a turn from."""
 
     weights: list[np.ndarray]
-    moments: list[dict[str, Any]]
+    moments: list[_stored.Moments]
     steps: int
 
 
@@ -28,14 +28,14 @@ class Contribution(NamedTuple):
 
     weights: list[np.ndarray]
     """Where the turn left the weights. With `Shared.weights` that gives the deltas, without rounding."""
-    moments: list[Moments]
+    moments: list[_stored.Moments]
     """Of this turn's observations alone."""
     steps: int
     updates: int
     skipped: dict[str, int]
     """By each optimizer."""
-    reports: list[Report]
-    returns: list[float]
+    totals: list[Total]
+    episodes: list[Episode]
     masked: bool
 
     @property
@@ -46,8 +46,8 @@ class Contribution(NamedTuple):
 class Weights:
     """The weights that are exchanged: those of every network but the target, which each agent keeps itself."""
 
-    def __init__(self, agent: Agent) -> None:
-        self._agent = agent
+    def __init__(self, agent: Agent[Any]) -> None:
+        self._agent, self._preprocessor = agent, agent.actor.preprocessor
         networks = [network for name, network in agent.networks.items() if name != "target"]
         self._variables = [_stack.raw(weight) for network in networks for weight in network.weights]
         self._trainable = {id(_stack.raw(weight)) for network in networks for weight in network.trainable_weights}
@@ -67,14 +67,14 @@ class Weights:
         return [np.asarray(variable.numpy()) for variable in self._variables]
 
     def share(self) -> Shared:
-        return Shared(self.read(), self._agent._policy.normalizer.snapshot(), self._agent.steps)
+        return Shared(self.read(), self._preprocessor.normalizer.snapshot(), self._agent.steps)
 
     def adopt(self, shared: Shared) -> None:
         for variable, value in zip(self._variables, shared.weights, strict=True):
             variable.assign(np.array(value), read_value=False)
-        self._agent._policy.normalizer.load(shared.moments)
-        self._agent._policy.normalizer.publish()
-        self._agent._steps = shared.steps  # Schedules follow the steps of all workers.
+        self._preprocessor.normalizer.load(shared.moments)
+        self._preprocessor.normalizer.publish()
+        self._agent.clock.steps = shared.steps  # Schedules follow the steps of all workers.
 
     def copy_to_target(self) -> None:
         if self._copy is not None:
@@ -94,11 +94,11 @@ class Weights:
             variable.assign(value, read_value=False)
         agent = self._agent
         self.copy_to_target()
-        for moments, new in zip(agent._policy.normalizer.moments.values(), contribution.moments):
+        for moments, new in zip(self._preprocessor.normalizer.moments.values(), contribution.moments):
             moments.merge(new)
-        agent._policy.normalizer.publish()
-        agent._policy.masked |= contribution.masked
-        agent._steps += contribution.steps
-        agent._updates += contribution.updates
+        self._preprocessor.normalizer.publish()
+        self._preprocessor.masked |= contribution.masked
+        agent.clock.steps += contribution.steps
+        agent.clock.updates += contribution.updates
         for name, count in contribution.skipped.items():
-            count_skipped(agent._optimizers[name], count)
+            count_skipped(agent.registry.optimizers[name], count)

@@ -1,55 +1,89 @@
-"""A worker: an ordinary agent with its own env, memory and optimizer state."""
+"""A worker: an ordinary agent with its own env, buffer and optimizer state."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
+from gymnasium.vector import AutoresetMode
 
+from rlphase import _stack
+from rlphase._types import Env
+from rlphase.acting._collector import Collector
 from rlphase.agents._agent import Agent
+from rlphase.data._normalizer import Moments
+from rlphase.data._transitions import Transitions
 from rlphase.distributed._exchange import Contribution, Shared, Weights
-from rlphase.experience._normalizer import Moments
-from rlphase.experience._stepper import Stepper
-from rlphase.runs._run import Report
 
 
 class Worker:
-    def __init__(self, make_agent: Callable[[int], Agent], make_env: Callable[[], Any], seed: int) -> None:
+    def __init__(
+        self,
+        make_agent: Callable[[int], Agent[Any]],
+        make_env: Callable[[], Env],
+        autoreset_mode: AutoresetMode | str | None,
+        log_info: Sequence[str],
+        seed: int,
+    ) -> None:
         # Built in the first turn, so that an error reaches the caller as it is, and not as a worker's death.
         self._make_agent, self._make_env, self._seed = make_agent, make_env, seed
-        self._stepper: Stepper | None = None
+        self._autoreset_mode, self._log_info = autoreset_mode, log_info
+        self._collector: Collector | None = None
 
-    def _start(self, shared: Shared) -> Stepper:
-        self._agent, self._env = self._make_agent(self._seed), self._make_env()
-        if self._agent.seed != self._seed:  # The factory dropped the seed, or restored a checkpoint over it.
-            self._agent._reseed(self._seed)
-        self._agent._check_env(self._env)
-        self._weights = Weights(self._agent)
+    def _start(self, shared: Shared) -> Collector:
+        agent = self._agent = self._make_agent(self._seed)
+        if agent.seed != self._seed:  # The factory dropped the seed, or restored a checkpoint over it.
+            reseed(agent, self._seed)
+        generator = agent.registry.randomness.training
+        collector = Collector(self._make_env(), agent.actor, generator, autoreset_mode=self._autoreset_mode)
+        collector.statistics.info_keys = self._log_info
+        agent.buffer.expect_envs(collector.count)
+        self._weights = Weights(agent)
         self._weights.adopt(shared)
         self._weights.copy_to_target()
-        return self._agent._stepping(self._env)
+        return collector
 
     def turn(self, shared: Shared, updates: int, most_steps: int) -> Contribution:
         """Catches up with the shared weights, and runs the agent's loop until it has made `updates` updates."""
-        stepper = self._stepper = self._stepper or self._start(shared)
-        agent = self._agent
+        collector = self._collector = self._collector or self._start(shared)
+        agent, preprocessor = self._agent, self._agent.actor.preprocessor
         self._weights.adopt(shared)
-        seen = {index: Moments(own.mean.shape) for index, own in agent._policy.normalizer.moments.items()}
-        reports: list[Report] = []
-        first_update, skipped, stepper.plan = agent.updates, self._skipped(), None
-        while agent.updates - first_update < updates and agent.steps - shared.steps < most_steps:
-            for index, moments in seen.items():
-                moments.add_many(np.array([sight.leaves[index] for sight in stepper.sights], np.float64))
-            reports += agent._step_and_learn(stepper)
-        returns, stepper.returns = stepper.returns, []
-        steps, made = agent.steps - shared.steps, agent.updates - first_update
-        skipped = {name: count - skipped[name] for name, count in self._skipped().items()}
+        if agent.actor.upcoming is not None:  # It was chosen with the weights of the turn before.
+            agent.actor.upcoming.chosen = None
+        seen = {index: Moments(own.mean.shape) for index, own in preprocessor.normalizer.moments.items()}
+        first_update, skipped, collector.steps = agent.updates, self._skipped(), agent.steps
+
+        def batches() -> Iterator[Transitions]:
+            while agent.updates - first_update < updates and (left := shared.steps + most_steps - agent.steps) > 0:
+                transitions = collector.collect(min(agent.buffer.steps_until_due, left))
+                for index, moments in seen.items():
+                    moments.add(transitions.observations[index])
+                yield transitions
+
+        agent.train_loop(batches())
+        episodes, totals = collector.statistics.drain()
         return Contribution(
-            self._weights.read(), list(seen.values()), steps, made, skipped, reports, returns, agent._policy.masked
+            weights=self._weights.read(),
+            moments=[moments.snapshot() for moments in seen.values()],
+            steps=agent.steps - shared.steps,
+            updates=agent.updates - first_update,
+            skipped={name: count - skipped[name] for name, count in self._skipped().items()},
+            totals=totals + agent.registry.metrics.drain(),
+            episodes=episodes,
+            masked=preprocessor.masked,
         )
 
     def _skipped(self) -> dict[str, int]:
-        return {name: optimizer.skipped for name, optimizer in self._agent._optimizers.items()}
+        return {name: optimizer.skipped for name, optimizer in self._agent.registry.optimizers.items()}
 
     def close(self) -> None:
-        if self._stepper is not None:
-            self._env.close()
+        if self._collector is not None:
+            self._collector.env.close()
+
+
+def reseed(agent: Agent[Any], seed: int) -> None:
+    """Sets an agent on a course of its own from here: its exploration, its draws and its layers' noise."""
+    randomness = agent.registry.randomness
+    randomness.restart(seed)
+    for variable in (each for network in agent.networks.values() for each in _stack.seeds(network)):
+        values: np.ndarray = randomness.building.integers(2**31, size=tuple(variable.shape))
+        variable.assign(values.astype(variable.dtype.as_numpy_dtype))

@@ -12,8 +12,6 @@ from rlphase.networks._adapters import Composite, as_network
 from rlphase.networks._network import Network
 from rlphase.phase import PhaseContext
 
-SMALLEST_IMAGE = 36
-
 
 def join(nest: Any, *, batch_axes: int = 1) -> tf.Tensor:
     """Flattens each tensor of a nest after its batch axes, and joins them into one float32 vector."""
@@ -61,32 +59,6 @@ class MLP(Network):
 
     def call(self, inputs: Any, state: Any, *, phase: PhaseContext) -> tuple[Any, Any]:
         features = join(inputs)
-        for layer in self.stack:
-            features = layer(features)
-        return features, state
-
-
-class NatureCNN(Network):
-    """The convolutional torso of Mnih et al. (2015), for images `[B, H, W, C]` with pixels from 0 to 255."""
-
-    def __init__(self, units: int = 512) -> None:
-        super().__init__()
-        self.stack = [
-            keras.layers.Conv2D(32, 8, strides=4, activation="relu"),
-            keras.layers.Conv2D(64, 4, strides=2, activation="relu"),
-            keras.layers.Conv2D(64, 3, activation="relu"),
-            keras.layers.Flatten(),
-            keras.layers.Dense(units, activation="relu"),
-        ]
-
-    def call(self, inputs: Any, state: Any, *, phase: PhaseContext) -> tuple[Any, Any]:
-        features = inputs[..., None] if inputs.shape.rank == 3 else inputs
-        if features.shape.rank != 4 or min(features.shape[1:3]) < SMALLEST_IMAGE:
-            raise ValueError(
-                f"NatureCNN needs images [B, H, W, C] of at least {SMALLEST_IMAGE}x{SMALLEST_IMAGE}, got "
-                f"{inputs.shape}. Put the channels last, or use smaller Conv2D layers of your own."
-            )
-        features = tf.cast(features, tf.float32) / 255.0
         for layer in self.stack:
             features = layer(features)
         return features, state

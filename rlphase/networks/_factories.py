@@ -1,22 +1,19 @@
 """Builds an agent's networks from the user's factories."""
 
 import warnings
-from collections.abc import Callable
-from typing import Any, TypeAlias
+from typing import Any
 
 import numpy as np
 import tensorflow as tf
 
 from rlphase import _stack
+from rlphase._types import Factory
 from rlphase.networks._adapters import as_network, followed_by
 from rlphase.networks._audit import check_factory, inspect_network
-from rlphase.networks._blocks import SMALLEST_IMAGE, NatureCNN, NestMap
 from rlphase.networks._heads import Float32
 from rlphase.networks._hidden import adopt_constants, constant_weights, has_hidden_layers
 from rlphase.networks._network import Network
 from rlphase.phase import EVAL, TRAIN
-
-Factory: TypeAlias = Callable[[], Any]
 
 
 class Builder:
@@ -91,38 +88,15 @@ def _constants_vary(network: Network, factory: Factory, inputs: Any, seed: int) 
     return not all(np.array_equal(one.numpy(), another.numpy()) for one, another in pairs)
 
 
-def choose_factory(default: Factory, **given: Factory | None) -> Factory:
-    """The one factory that the user gave among several alternatives, or else the default."""
+def choose_factory(**given: Factory | None) -> Factory | None:
+    """The one factory that the user gave among several alternatives, if any."""
     named = {name: factory for name, factory in given.items() if factory is not None}
     if len(named) > 1:
         raise ValueError(f"Got both {'= and '.join(named)}=. They are alternatives: pass one of them.")
     for name, factory in named.items():
         check_factory(name, factory)
         return factory
-    return default
-
-
-def image_encoder(inputs: Any) -> Any:
-    """A NatureCNN for each image among the inputs, or None if there is no image."""
-    if tf.is_tensor(inputs):
-        return NatureCNN() if inputs.shape.rank in (3, 4) and min(inputs.shape[1:3]) >= SMALLEST_IMAGE else None
-    entries = inputs.items() if isinstance(inputs, dict) else enumerate(inputs)
-    branches: dict[Any, Any] = {key: image_encoder(entry) for key, entry in entries}
-    if all(branch is None for branch in branches.values()):
-        return None
-    return NestMap(branches if isinstance(inputs, dict) else list(branches.values()))
-
-
-def default_torso(inputs: Any, dense: Factory) -> Factory:
-    """NatureCNN for an image; otherwise `dense`, after a NatureCNN on each image in the nest."""
-
-    def torso() -> Any:
-        encoder = image_encoder(inputs)
-        if encoder is None:
-            return dense()
-        return encoder if tf.is_tensor(inputs) else [encoder, dense()]
-
-    return torso
+    return None
 
 
 def check_outputs(network: Network, inputs: Any, shapes: list[tuple[int, ...]], *, logits: bool) -> None:

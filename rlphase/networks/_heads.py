@@ -24,7 +24,7 @@ class LinearHead(Network):
     def __init__(self, units: int, *, gain: float = 1.0) -> None:
         super().__init__()
         initializer = keras.initializers.VarianceScaling(gain**2, "fan_avg", "uniform")
-        self.dense = keras.layers.Dense(units, kernel_initializer=initializer, dtype="float32")
+        self.dense = keras.layers.Dense(int(units), kernel_initializer=initializer, dtype="float32")
 
     def call(self, inputs: Any, state: Any, *, phase: PhaseContext) -> tuple[Any, Any]:
         return self.dense(join(inputs)), state

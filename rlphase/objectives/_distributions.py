@@ -1,7 +1,7 @@
 """Distributions over actions. They are named tuples, so that an old policy can serve as a reference."""
 
 import math
-from typing import NamedTuple
+from typing import Any, NamedTuple, Protocol
 
 import tensorflow as tf
 
@@ -60,6 +60,36 @@ class Gaussian(NamedTuple):
         log_ratio = self.log_std - other.log_std
         shift = (self.mean - other.mean) * tf.exp(-other.log_std)
         return tf.reduce_sum(0.5 * (tf.exp(2 * log_ratio) + tf.square(shift) - 1) - log_ratio, axis=-1)
+
+
+class Mixed(NamedTuple):
+    """Independent normal entries and choices. Actions `[..., D + K]` hold the amounts, and then the indices."""
+
+    mean: tf.Tensor
+    log_std: tf.Tensor
+    logits: tf.Tensor
+
+    @property
+    def gaussian(self) -> Gaussian:
+        return Gaussian(self.mean, self.log_std)
+
+    def log_prob(self, actions: tf.Tensor) -> tf.Tensor:
+        amounts, indices = tf.split(actions, [self.mean.shape[-1], self.logits.shape[-2]], axis=-1)
+        return self.gaussian.log_prob(amounts) + Softmaxes(self.logits).log_prob(tf.cast(indices, tf.int32))
+
+    def entropy(self) -> tf.Tensor:
+        return self.gaussian.entropy() + Softmaxes(self.logits).entropy()
+
+    def kl(self, other: "Mixed") -> tf.Tensor:
+        return self.gaussian.kl(other.gaussian) + Softmaxes(self.logits).kl(Softmaxes(other.logits))
+
+
+class Distribution(Protocol):
+    """Any of the above. Each method gives a number for each example."""
+
+    def log_prob(self, actions: tf.Tensor) -> tf.Tensor: ...
+    def entropy(self) -> tf.Tensor: ...
+    def kl(self, other: Any) -> tf.Tensor: ...
 
 
 def squashed_sample(gaussian: Gaussian, noise: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:

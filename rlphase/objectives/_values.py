@@ -10,6 +10,19 @@ from rlphase.objectives._objective import Forward, OnOutputs, check_same_shape
 from rlphase.phase import PhaseContext
 
 
+def best_actions(values: tf.Tensor, masks: tf.Tensor | None = None) -> tf.Tensor:
+    """The legal action `[B]` with the highest of `values` `[B, A]`."""
+    legal = values if masks is None else tf.where(masks, values, values.dtype.min)
+    return tf.argmax(legal, axis=-1, output_type=tf.int32)
+
+
+def of_actions(outputs: tf.Tensor, actions: tf.Tensor) -> tf.Tensor:
+    """Of outputs `[B, A, ...]`, those `[B, ...]` for `actions` `[B]`. Unlike a gather, this has a dense gradient."""
+    chosen = tf.one_hot(actions, outputs.shape[1], True, False)
+    chosen = tf.reshape(chosen, [-1, outputs.shape[1]] + [1] * (outputs.shape.rank - 2))
+    return tf.reduce_sum(tf.where(chosen, outputs, 0.0), axis=1)
+
+
 def value_loss(values: tf.Tensor, targets: tf.Tensor, *, huber: float | None = None) -> tf.Tensor:
     """Half the squared error of each entry; with `huber`, it grows linearly beyond that error."""
     check_same_shape(values=values, targets=targets)

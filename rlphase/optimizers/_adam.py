@@ -6,6 +6,7 @@ from typing import Any
 import tensorflow as tf
 
 from rlphase._checks import check_number
+from rlphase._compiled import fused
 from rlphase.optimizers._optimizer import WithLearningRate
 from rlphase.optimizers._problem import Outcome, Problem, Task, fails_only_by_rate
 from rlphase.optimizers._variables import Served, Tensors, read, scaled
@@ -59,7 +60,7 @@ class Adam(WithLearningRate):
     def _run(self, task: Task) -> Outcome:
         problem, rate = Problem(task), self._rate.value(task)
         problem.gradients()
-        gradients = scaled(problem._packed_gradients, problem._clipping(self._clip_norm))
+        clipping = problem._clipping(self._clip_norm)
         finite = problem._finite_at(rate * (1 + task.rate(self._weight_decay)))
         count = tf.cast(self._count.assign_add(tf.cast(finite, tf.int64)), tf.float32)
         size = rate * tf.sqrt(1 - self._beta_2**count) / (1 - self._beta_1**count)
@@ -67,10 +68,13 @@ class Adam(WithLearningRate):
         def average(slot: tf.Variable, value: tf.Tensor, decay: float) -> tf.Tensor:
             return slot.assign(tf.where(finite, slot + (value - slot) * (1 - decay), slot))
 
-        means = [average(slot, gradient, self._beta_1) for slot, gradient in zip(self._means, gradients)]
-        squares = [average(slot, tf.square(gradient), self._beta_2) for slot, gradient in zip(self._squares, gradients)]
-        packed = [mean / (tf.sqrt(square) + self._epsilon) for mean, square in zip(scaled(means, -size), squares)]
-        step: Tensors = Unpacked(packed, problem.variables)
+        def packed_step() -> Tensors:
+            gradients = scaled(problem._packed_gradients, clipping)
+            means = [average(slot, each, self._beta_1) for slot, each in zip(self._means, gradients)]
+            squares = [average(slot, tf.square(each), self._beta_2) for slot, each in zip(self._squares, gradients)]
+            return [mean / (tf.sqrt(square) + self._epsilon) for mean, square in zip(scaled(means, -size), squares)]
+
+        step: Tensors = Unpacked(fused(packed_step), problem.variables)
         if self._weight_decay:
             decay = scaled(read(problem.variables), rate * task.rate(self._weight_decay))
             step = [entry - less if used else entry for entry, less, used in zip(step, decay, problem._has_gradient)]

@@ -12,6 +12,7 @@ from keras.optimizers.schedules import LearningRateSchedule
 
 from rlphase import _stack
 from rlphase._compiled import Metrics, map_tensors
+from rlphase.networks import Network
 from rlphase.objectives._objective import as_objective, fixed_reference
 from rlphase.optimizers._learning_rate import LearningRate
 from rlphase.optimizers._problem import Outcome, Problem, Task
@@ -45,6 +46,7 @@ class Optimizer:
     _needs_kl = False
     _served: Served | None = None
     _agent_clock: Callable[[], tf.Tensor] | None = None
+    _penalized: tuple[Network, ...] = ()
     _warned: frozenset[int] = frozenset()
     _looked_at = 0
     _traced = False
@@ -215,7 +217,9 @@ class Optimizer:
             self._check_kl(objective._has_kl(), "the objective")
             reference = fixed_reference(objective, batch, phase) if reference is None else reference
         counters = self._counters.read_value()
-        task = Task(served, objective, batch, reference, phase, counters[_CALLS] if clock is None else clock)
+        task = Task(
+            served, objective, batch, reference, phase, counters[_CALLS] if clock is None else clock, self._penalized
+        )
         safe = set(map(id, self._guarded_by_itself(served)))
         state = [each for each in (*served.touched, *self._slots(), *self._generators()) if id(each) not in safe]
         before, kept = read(served.all), read(state)

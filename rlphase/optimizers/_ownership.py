@@ -9,6 +9,8 @@ import tensorflow as tf
 from keras.optimizers.schedules import LearningRateSchedule
 
 from rlphase import _stack
+from rlphase._types import AnyOptimizer
+from rlphase.networks import Network
 from rlphase.optimizers._gradient import Gradient, as_optimizer
 from rlphase.optimizers._learning_rate import LearningRate
 from rlphase.optimizers._optimizer import Optimizer, WithLearningRate
@@ -17,13 +19,23 @@ from rlphase.schedules import Linear, value_at
 
 
 def attach(
-    optimizer: Any, variables: Sequence[Any], *, seed: int, clock: Callable[[], tf.Tensor], has_kl: bool, holder: str
+    optimizer: AnyOptimizer,
+    variables: Sequence[Any],
+    *,
+    seed: int,
+    clock: Callable[[], tf.Tensor],
+    penalized: Sequence[Network],
+    has_kl: bool,
+    holder: str,
 ) -> Optimizer:
-    """Ties one of rlphase's or Keras' optimizers to its variables and to its agent's clock."""
+    """Ties one of rlphase's or Keras' optimizers to its variables and to its agent's clock.
+
+    The regularisers of the `penalized` networks count in each loss.
+    """
     optimizer = as_optimizer(optimizer)
     optimizer._check_kl(has_kl, holder)
     optimizer._bind(variables, seed)
-    optimizer._agent_clock = clock
+    optimizer._agent_clock, optimizer._penalized = clock, tuple(penalized)
     return optimizer
 
 

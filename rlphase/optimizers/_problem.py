@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 import tensorflow as tf
 
+from rlphase.networks._network import Network, penalties
 from rlphase.objectives._objective import Objective, fixed_reference
 from rlphase.optimizers._loss_scaling import ScalingTape
 from rlphase.optimizers._variables import Served, Tensors, added, dense, read, write
@@ -44,9 +45,11 @@ class Task:
     reference: Any
     phase: PhaseContext
     clock: tf.Tensor
+    penalized: tuple[Network, ...]
 
     def mean_loss(self, phase: PhaseContext) -> tf.Tensor:
-        return tf.reduce_mean(self.objective.loss(self.batch, phase, self.reference))
+        loss = tf.reduce_mean(self.objective.loss(self.batch, phase, self.reference))
+        return loss + penalties(*self.penalized) if self.penalized else loss
 
     def trial_loss(self, step: Sequence[tf.Tensor] | None) -> tf.Tensor:
         with self.moved(step):

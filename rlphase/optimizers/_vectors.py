@@ -11,6 +11,7 @@ from typing import Any
 import tensorflow as tf
 
 from rlphase import _stack
+from rlphase._compiled import fused
 from rlphase.optimizers._variables import Tensors
 
 _MOST_ENTRIES_TO_PACK = 2**14
@@ -51,4 +52,5 @@ class Unpacked(list[tf.Tensor]):
 
 
 def norm(tensors: Sequence[tf.Tensor]) -> tf.Tensor:
-    return tf.sqrt(tf.add_n([tf.cast(tf.reduce_sum(tf.square(part)), tf.float32) for part in pack(tensors)]))
+    parts = pack(tensors)
+    return fused(lambda: tf.sqrt(tf.add_n([tf.cast(tf.reduce_sum(tf.square(part)), tf.float32) for part in parts])))

@@ -1,66 +1,64 @@
 """Saving and restoring all that an agent is."""
 
 from collections.abc import Mapping
-from typing import Any, Protocol
+from typing import Any
 
 import numpy as np
 import tensorflow as tf
 
-from rlphase import _archive
+from rlphase import _archive, _stack, _stored
+from rlphase._signals import uninterrupted
+from rlphase.runs import _format_1
+from rlphase.runs._registry import Registry
 
-_KIND, _VERSION = "checkpoint", 1
-
-
-class Part(Protocol):
-    """A holder of state that is not in variables."""
-
-    def snapshot(self) -> Any: ...
-    def load(self, snapshot: Any) -> None: ...
+_KIND, _VERSION = "checkpoint", 2
 
 
-class Memory(Part, Protocol):
-    """A part that may be left out, and then loads None."""
+def save(registry: Registry, path: _archive.PathLike, *, memory: bool, run: dict[str, Any] | None = None) -> None:
+    buffer = registry.buffer
+    defaults = [each.defaults for _, each in registry.with_learner()][::-1]
+    checkpoint: _stored.Checkpoint = {
+        "identity": registry.all_identity(),
+        "defaults": [each.version if each.mattered else None for each in defaults],
+        "variables": {name: [np.asarray(v.numpy()) for v in group] for name, group in registry.all_variables().items()},
+        "parts": {name: part.snapshot() for name, part in registry.all_parts().items()},
+        "memory": {"layout": buffer.layout(), "content": buffer.contents()} if memory and buffer else None,
+        "run": run,
+    }
+    _archive.write(path, _KIND, _VERSION, checkpoint)
 
-    def layout(self) -> dict[str, Any]: ...
+
+def read(path: _archive.PathLike) -> _stored.Checkpoint:
+    """A checkpoint of any version, in the present format."""
+    version, content = _archive.read_with_version(path, _KIND, _VERSION)
+    return _format_1.migrate(content) if version == 1 else content
 
 
-class Contents:
-    """What an agent gives to be saved. Variables are matched by group and position, never by name."""
-
-    def __init__(
-        self, identity: dict[str, Any], variables: dict[str, list[tf.Variable]], parts: dict[str, Part], memory: Memory
-    ) -> None:
-        self.identity, self.variables, self.parts, self.memory = identity, variables, parts, memory
-
-    def save(self, path: _archive.PathLike, *, memory: bool, run: Any = None) -> None:
-        content = {
-            "identity": self.identity,
-            "variables": {name: [np.asarray(v.numpy()) for v in group] for name, group in self.variables.items()},
-            "parts": {name: part.snapshot() for name, part in self.parts.items()},
-            "memory": {"layout": self.memory.layout(), "content": self.memory.snapshot()} if memory else None,
-            "run": run,
-        }
-        _archive.write(path, _KIND, _VERSION, content)
-
-    def restore(self, path: _archive.PathLike) -> Any:
-        """Changes nothing until all has been checked. Returns the `run` that was saved."""
-        content = _archive.read(path, _KIND, _VERSION)
-        memory = content["memory"]
-        _check_same(path, content["identity"], self.identity)
-        _check_same(path, _shapes(content["variables"]), _shapes(self.variables))
-        if memory is not None:
-            _check_same(path, memory["layout"], self.memory.layout())
-        for name, group in self.variables.items():
-            for variable, value in zip(group, content["variables"][name]):
+def restore(registry: Registry, checkpoint: _stored.Checkpoint, path: _archive.PathLike) -> None:
+    """Changes nothing until all has been checked. Variables are matched by group and position, never by name."""
+    memory, variables, buffer = checkpoint["memory"], registry.all_variables(), registry.buffer
+    _check_same(path, checkpoint["identity"], registry.all_identity())
+    _leave_out_new_seeds(registry, variables, checkpoint["variables"])
+    _check_same(path, _shapes(checkpoint["variables"]), _shapes(variables))
+    if memory is not None and buffer is not None:
+        _check_same(path, memory["layout"], buffer.layout())
+    with uninterrupted:
+        for name, group in variables.items():
+            for variable, value in zip(group, checkpoint["variables"][name]):
                 variable.assign(np.array(value))
-        for name, part in self.parts.items():
-            part.load(content["parts"][name])
-        self.memory.load(memory and memory["content"])
-        return content["run"]
+        for name, part in registry.all_parts().items():
+            part.load(checkpoint["parts"][name])
+        if buffer is not None:
+            buffer.load_contents(memory and memory["content"])
 
 
-def read_run(path: _archive.PathLike) -> Any:
-    return _archive.read(path, _KIND, _VERSION)["run"]
+def _leave_out_new_seeds(registry: Registry, own: dict[str, list[tf.Variable]], saved: Mapping[str, list[Any]]) -> None:
+    """Format 1 was written before the seeds of hidden layers were found. They keep the values that they have."""
+    for prefix, each in registry.with_learner():
+        for name, network in each.networks.items():
+            older = len(own[prefix + name]) - len(_stack.adopted_seeds(network))
+            if len(saved.get(prefix + name, ())) == older:
+                del own[prefix + name][older:]
 
 
 def _shapes(groups: Mapping[str, list[Any]]) -> dict[str, Any]:
@@ -76,36 +74,4 @@ def _check_same(path: _archive.PathLike, saved: Mapping[str, Any], own: Mapping[
             raise ValueError(
                 f"{str(path)!r} belongs to another kind of agent, so nothing was restored. For {key}, it has "
                 f"{saved.get(key)!r} and this agent has {own.get(key)!r}. Build the agent as it was built then."
-            )
-
-
-class Generator:
-    """A NumPy generator as a part."""
-
-    def __init__(self, generator: np.random.Generator) -> None:
-        self._bits = generator.bit_generator
-
-    def snapshot(self) -> Any:
-        return self._bits.state
-
-    def load(self, snapshot: Any) -> None:
-        self._bits.state = snapshot
-
-
-class Attributes:
-    """Plain attributes of an object as a part. Each is saved under its name, less a leading underscore."""
-
-    def __init__(self, owner: object, *names: str) -> None:
-        self._owner, self._names = owner, names
-
-    def snapshot(self) -> Any:
-        return {name.lstrip("_"): getattr(self._owner, name) for name in self._names}
-
-    def load(self, snapshot: Any) -> None:
-        for name in self._names:
-            value = snapshot[name.lstrip("_")]
-            setattr(
-                self._owner,
-                name,
-                tf.nest.map_structure(lambda x: np.array(x) if isinstance(x, np.ndarray) else x, value),
             )

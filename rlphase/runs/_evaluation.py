@@ -5,8 +5,10 @@ import math
 from typing import Any
 
 import numpy as np
+from gymnasium.vector import AutoresetMode
 
-from rlphase.experience._playing import play
+from rlphase._types import Env
+from rlphase.envs._playing import play
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -15,6 +17,8 @@ class Evaluation:
 
     returns: np.ndarray
     lengths: np.ndarray
+    success_rate: float | None = None
+    """The share of episodes whose last `info["is_success"]` is true; None if the env never says."""
 
     @property
     def mean_return(self) -> float:
@@ -27,23 +31,28 @@ class Evaluation:
 
 def evaluate(
     agent: Any,
-    env: Any,
+    env: Env,
     episodes: int = 10,
     *,
     seed: int | None = None,
     explore: bool = False,
     max_episode_steps: int | None = None,
+    autoreset_mode: AutoresetMode | str | None = None,
 ) -> Evaluation:
     """Plays whole episodes without learning.
 
     Args:
         agent: anything with `act(observation, state)`, which returns `(action, state)`.
-        env: a single Gymnasium env.
+        env: a Gymnasium env, or a vector env, among whose envs the episodes are shared out beforehand.
         episodes: how many to play.
         seed: seeds the first reset.
         explore: act as in training, in place of greedily in EVAL.
         max_episode_steps: cuts longer episodes short.
+        autoreset_mode: that of a vector env which does not state it.
     """
-    played = play(agent, env, episodes, seed, explore=explore, max_steps=max_episode_steps)
-    returns, lengths = zip(*[(math.fsum(episode.rewards), len(episode.rewards)) for episode in played])
-    return Evaluation(np.array(returns), np.array(lengths))
+    played = play(
+        agent, env, episodes, seed, explore=explore, max_steps=max_episode_steps, autoreset_mode=autoreset_mode
+    )
+    returns, lengths, successes = zip(*[(math.fsum(each.rewards), len(each.rewards), each.success) for each in played])
+    stated = any(success is not None for success in successes)
+    return Evaluation(np.array(returns), np.array(lengths), sum(map(bool, successes)) / episodes if stated else None)

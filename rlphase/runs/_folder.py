@@ -1,17 +1,18 @@
 """A run's folder: its lock, config and logs."""
 
+import contextlib
 import csv
 import importlib.util
 import io
 import json
 import sys
 from collections.abc import Mapping, Sequence
-from pathlib import Path
 from typing import IO, Any
 
 import tensorflow as tf
 
 from rlphase import _archive
+from rlphase.runs._text import as_cell, from_cell
 
 METRICS = "metrics.csv"
 
@@ -31,7 +32,7 @@ class Folder:
     """Holds a run's folder until `close`. The system frees the lock if the process dies."""
 
     def __init__(self, path: _archive.PathLike, *, resume: bool) -> None:
-        self._path, name = Path(path), repr(str(path))
+        self._path, name = _archive.as_path(path), repr(str(path))
         self.latest, self.best, self._config = (self._path / n for n in ("latest.ckpt", "best.ckpt", "config.json"))
         self._columns: list[str] = []
         self._events: Any = None
@@ -66,24 +67,27 @@ class Folder:
     def _rewrite(self, history: Sequence[Mapping[str, float]]) -> None:
         self._columns = list(dict.fromkeys(["steps", *(key for row in history for key in row)]))
         text = io.StringIO()
-        writer = csv.DictWriter(text, self._columns)
-        writer.writeheader()
-        writer.writerows(history)
+        csv.writer(text).writerows([map(as_cell, self._columns), *map(self._cells, history)])
         with _archive.replacing(self._path / METRICS) as file:
             file.write(text.getvalue().encode())
+
+    def _cells(self, row: Mapping[str, Any]) -> list[Any]:
+        values = [row.get(column, "") for column in self._columns]
+        return [as_cell(value) if isinstance(value, str) else value for value in values]
 
     def log(self, history: Sequence[Mapping[str, float]]) -> None:
         """Adds the last row of the history to the logs."""
         row = history[-1]
         if row.keys() <= set(self._columns):
             with open(self._path / METRICS, "a", newline="", encoding="utf-8") as file:
-                csv.DictWriter(file, self._columns).writerow(row)
+                csv.writer(file).writerow(self._cells(row))
         else:
             self._rewrite(history)
         if self._events is not None:
             with self._events.as_default(step=row["steps"]):
-                for key in row.keys() - {"steps"}:
-                    tf.summary.scalar(key, row[key])
+                for key, value in row.items():
+                    if key != "steps" and not isinstance(value, str):
+                        tf.summary.scalar(key, value)
             self._events.flush()
 
     def close(self) -> None:
@@ -93,9 +97,19 @@ class Folder:
 
 
 def read_metrics(run_dir: _archive.PathLike) -> list[dict[str, float]]:
-    path = Path(run_dir)
+    path = _archive.as_path(run_dir)
     with open(path / METRICS if path.is_dir() else path, newline="", encoding="utf-8-sig") as file:
         try:
-            return [{key: float(value) for key, value in row.items() if value} for row in csv.DictReader(file)]
-        except (ValueError, TypeError) as error:
+            return [_numbers(row) for row in csv.DictReader(file)]
+        except (ValueError, TypeError, KeyError, AttributeError) as error:
             raise ValueError(f"{file.name!r} is not as rlphase wrote it ({error}). Pass the history itself.") from None
+
+
+def _numbers(row: Mapping[str, str]) -> dict[str, float]:
+    """Leaves out empty cells, and the text that a callback may have added."""
+    numbers = {"steps": float(row["steps"])}
+    for key, cell in row.items():
+        name = from_cell(key)
+        with contextlib.suppress(ValueError):
+            numbers[name] = float(cell)
+    return numbers

@@ -4,12 +4,33 @@ import datetime
 import math
 import sys
 import time
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 
 from rich import progress
 from rich.console import Console
+from rich.table import Column
 
-_SHOWN = {"train/return": "return {:.1f}", "eval/return": "eval {:.1f}", "loss": "loss {:.3g}"}
+from rlphase.runs._text import printable
+
+_SHOWN = {
+    "train/return": "return {:.1f}",
+    "train/length": "length {:.0f}",
+    "train/success": "success {:.0%}",
+    "eval/return": "eval {:.1f}",
+    "eval/success": "eval success {:.0%}",
+    "loss": "loss {:.3g}",
+}
+_DETAILS = {
+    "mean_q": "Q {:.3g}",
+    "epsilon": "epsilon {:.2f}",
+    "learning_rate": "lr {:.2g}",
+    "clip_fraction": "clipped {:.0%}",
+    "explained_variance": "explained {:.2f}",
+}
+
+
+def _short(value: float | str) -> str:
+    return value[:40] if isinstance(value, str) else f"{value:.4g}"
 
 
 class Progress:
@@ -19,15 +40,17 @@ class Progress:
         self._name, self._start, self._end, self._shown = name, start, end, shown
         self._began = time.monotonic()
         self._latest: dict[str, float] = {}
+        self._own_keys: dict[str, None] = {}
         self._bar = None
         if shown and sys.stderr.isatty():
             self._bar = progress.Progress(
                 progress.TextColumn("{task.description}", style="bold", markup=False),
-                progress.BarColumn(bar_width=None),
-                progress.TextColumn("{task.fields[status]}", markup=False),
+                progress.BarColumn(bar_width=20),
+                progress.TextColumn("{task.fields[status]}", markup=False, table_column=Column(ratio=1)),
                 console=Console(stderr=True),
                 redirect_stdout=sys.stdout.isatty(),
                 refresh_per_second=4,
+                expand=True,
             )
             self._task = self._bar.add_task(name, total=end - start, status="compiling")
             self._bar.start()
@@ -35,15 +58,24 @@ class Progress:
     def _status(self, steps: int) -> str:
         speed = (steps - self._start) / max(time.monotonic() - self._began, 1e-9)
         left = datetime.timedelta(seconds=round(max(self._end - steps, 0) / speed)) if speed else "?"
-        figures = [form.format(self._latest[key]) for key, form in _SHOWN.items() if key in self._latest]
+        own = [printable(f"{key} {_short(self._latest[key])}") for key in self._own_keys if key in self._latest]
+        figures = [*self._figures(_SHOWN), *own, *self._figures(_DETAILS)]
         return "  ".join([f"{steps:,}/{self._end:,}", *figures, f"{speed:,.0f} steps/s", f"{left} left"])
+
+    def _figures(self, forms: Mapping[str, str]) -> list[str]:
+        known = [key for key in forms if key in self._latest and key not in self._own_keys]
+        return [forms[key].format(self._latest[key]) for key in known]
 
     def move(self, steps: int) -> None:
         if self._bar is not None:
             self._bar.update(self._task, completed=steps - self._start, status=self._status(steps))
 
-    def log(self, metrics: Mapping[str, float]) -> None:
-        self._latest |= {key: value for key, value in metrics.items() if not math.isnan(value)}
+    def log(self, metrics: Mapping[str, float], own_keys: Iterable[str]) -> None:
+        """`own_keys` are those that the user has named."""
+        self._own_keys |= dict.fromkeys(own_keys)
+        self._latest |= {
+            key: value for key, value in metrics.items() if isinstance(value, str) or not math.isnan(value)
+        }
         self.move(int(metrics["steps"]))
         if self._shown and self._bar is None:
             print(f"{self._name}  {self._status(int(metrics['steps']))}", file=sys.stderr, flush=True)

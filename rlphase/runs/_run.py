@@ -4,33 +4,56 @@ import collections
 import contextlib
 import dataclasses
 import math
+import numbers
 import signal
 import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from typing import Any, TypeAlias
+from typing import Any, Protocol, TypeAlias
+
+import numpy as np
+from gymnasium.vector import AutoresetMode
 
 from rlphase._archive import PathLike
 from rlphase._checks import check_count
-from rlphase.experience._playing import check_single_env
-from rlphase.runs._checkpoints import read_run
+from rlphase._signals import HeldSignals
+from rlphase._types import Env, Row
+from rlphase.acting._policy import Policy
+from rlphase.acting._statistics import Episode
+from rlphase.envs._checks import is_vector
+from rlphase.envs._playing import check_env_of
+from rlphase.runs import _checkpoints
 from rlphase.runs._evaluation import evaluate
 from rlphase.runs._folder import Folder
+from rlphase.runs._means import Means, Total
 from rlphase.runs._progress import Progress
-from rlphase.runs._signals import HeldSignals
+from rlphase.runs._registry import Registry
 
 _EVAL_EVERY = 10_000
 _SECONDS_BETWEEN_CHECKPOINTS = 300
+_SECONDS_BETWEEN_LOOKS = 0.25
 _RECENT_EPISODES = 20
-_STEPS_BETWEEN_REDRAWS = 64
 
-Row: TypeAlias = dict[str, float]
 Callback: TypeAlias = Callable[[Any, Row], object]
-Report: TypeAlias = tuple[int, Row]
-"""A number of updates, and the means of their metrics."""
 
 
 class StopTraining(Exception):
     """Raise this in a callback to end `train` normally."""
+
+
+class Trainee(Protocol):
+    """What a run needs of its agent."""
+
+    registry: Registry
+
+    @property
+    def policy(self) -> Policy: ...
+    @property
+    def seed(self) -> int: ...
+    @property
+    def steps(self) -> int: ...
+    @property
+    def updates(self) -> int: ...
+    def restore(self, path: PathLike) -> None: ...
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -38,15 +61,17 @@ class Options:
     """The arguments of `train`, which documents them."""
 
     steps: int
-    eval_env: Any = None
+    eval_env: Env | None = None
     eval_every: int | None = None
     eval_episodes: int = 10
     log_every: int = 1000
+    log_info: Sequence[str] = ()
     callbacks: Sequence[Callback] = ()
     progress: bool | None = None
     run_dir: PathLike | None = None
     checkpoint_every: int | None = None
     resume: bool = False
+    autoreset_mode: AutoresetMode | str | None = None
 
     def __post_init__(self) -> None:
         check_count("steps", self.steps, minimum=0)
@@ -58,39 +83,20 @@ class Options:
                 raise ValueError(f"{name} does nothing without {needed}. Pass {needed}= too.")
         if not isinstance(self.callbacks, Sequence) or not all(map(callable, self.callbacks)):
             raise TypeError(f"callbacks must be a list of functions f(agent, metrics), got {self.callbacks!r}.")
-
-
-class Means:
-    """Averages metrics over updates."""
-
-    def __init__(self, reports: Iterable[Report] = ()) -> None:
-        self._sums: Row = collections.defaultdict(float)
-        self._counts: dict[str, int] = collections.defaultdict(int)
-        self.add(reports)
-
-    def add(self, reports: Iterable[Report]) -> None:
-        for count, metrics in reports:
-            for key, value in metrics.items():
-                self._sums[key] += count * value
-                self._counts[key] += count
-
-    def reports(self) -> list[Report]:
-        return [(self._counts[key], {key: mean}) for key, mean in self.result().items()]
-
-    def result(self) -> Row:
-        return {key: total / self._counts[key] for key, total in self._sums.items()}
+        if not isinstance(self.log_info, list | tuple) or not all(isinstance(key, str) for key in self.log_info):
+            raise TypeError(f'log_info must be a list of keys of `info`, such as ["distance"]; got {self.log_info!r}.')
 
 
 class Run:
     """Logs, evaluates and saves while an agent's loop runs. It draws on none of the agent's generators."""
 
-    def __init__(self, agent: Any, options: Options) -> None:
+    def __init__(self, agent: Trainee, options: Options) -> None:
         if options.eval_env is not None:
-            check_single_env(agent, options.eval_env, "eval_env")
+            check_env_of(agent, options.eval_env, "eval_env")
         self._agent, self._options = agent, options
         self.history: list[Row] = []
         self._means, self._best = Means(), -math.inf
-        self._returns: collections.deque[float] = collections.deque(maxlen=_RECENT_EPISODES)
+        self._episodes: collections.deque[Episode] = collections.deque(maxlen=_RECENT_EPISODES)
         self._folder: Folder | None = None
         self._signals = HeldSignals(signal.SIGINT, *([signal.SIGTERM] if options.run_dir is not None else []))
         self._eval_every = None if options.eval_env is None else options.eval_every or _EVAL_EVERY
@@ -101,13 +107,11 @@ class Run:
         with self._signals, contextlib.ExitStack() as cleanup:
             if options.run_dir is not None:
                 self._folder = cleanup.enter_context(contextlib.closing(Folder(options.run_dir, resume=options.resume)))
-                if options.resume and self._folder.latest.exists():
-                    self._load(agent._contents().restore(self._folder.latest))
-                if self._folder.best.exists():  # It may be newer than the latest checkpoint.
-                    self._best = read_run(self._folder.best)["eval/return"]
-                self._folder.begin(agent._settings(), self.history)
+                self._open(self._folder)
             self.end = options.steps + (0 if options.resume else agent.steps)
-            self._seen, self._saved, self._saved_at = agent.steps, agent.steps, time.monotonic()
+            self._saved, self._saved_at = agent.steps, time.monotonic()
+            self._take_metrics()  # They are from before this run.
+            self._count_from_here()
             self._progress = Progress(type(agent).__name__, agent.steps, self.end, shown=options.progress is not False)
             cleanup.callback(self._progress.close)
             try:
@@ -120,59 +124,143 @@ class Run:
                 raise
             self._save()
 
+    def _open(self, folder: Folder) -> None:
+        if self._options.resume and folder.latest.exists():
+            self._agent.restore(folder.latest)
+            self._load(_checkpoints.read(folder.latest)["run"])
+        if folder.best.exists():  # It may be newer than the latest checkpoint.
+            self._best = (_checkpoints.read(folder.best)["run"] or {}).get("eval/return", -math.inf)
+        folder.begin(self._agent.registry.all_settings() | {"seed": self._agent.seed}, self.history)
+
+    def _count_from_here(self) -> None:
+        """Starts the stretch to the next log point. A callback may have moved the agent to other steps."""
+        self._seen = self._logged = self._agent.steps
+        self._logged_at = time.monotonic()
+        self._look_at = self._logged_at + _SECONDS_BETWEEN_LOOKS
+        self._plan()
+
+    def _plan(self) -> None:
+        periods = (self._options.log_every, self._eval_every, self._options.checkpoint_every)
+        self._due_at = min(self.end, *((self._seen // period + 1) * period for period in periods if period))
+
     def goes_on(self) -> bool:
         return self._agent.steps < self.end and self._signals.received is None
 
-    def note(self, reports: Iterable[Report], returns: list[float]) -> None:
-        """Takes in what a step brought, clearing `returns`, and does what has fallen due."""
-        self._means.add(reports)
-        self._returns.extend(returns)
-        returns.clear()
-        before, steps = self._seen, self._agent.steps
-        self._seen = steps
+    @property
+    def steps_until_due(self) -> int:
+        """How many steps may pass before `note` must be called."""
+        return self._due_at - self._agent.steps
+
+    def is_impatient(self) -> bool:
+        """Whether `note` should be called now, for a signal, the progress bar or a timed checkpoint."""
+        return self._signals.received is not None or time.monotonic() > self._look_at
+
+    def note(
+        self,
+        episodes: Iterable[Episode],
+        totals: Iterable[Total] = (),
+        lending: Callable[[], contextlib.AbstractContextManager[None]] = contextlib.nullcontext,
+    ) -> None:
+        """Takes in what some steps brought, and does what has fallen due. Users' code runs inside `lending()`."""
+        self._episodes.extend(episodes)
+        self._means.add(totals)
+        steps, options = self._agent.steps, self._options
+        if steps < self._due_at and time.monotonic() <= self._look_at:
+            return
+        before, self._seen = self._seen, steps
 
         def due(period: int | None) -> bool:
             return period is not None and steps // period > before // period
 
         last = steps >= self.end
-        if last or due(self._options.log_every) or due(self._eval_every):
-            self._log(evaluated=self._eval_every is not None and (last or due(self._eval_every)))
-        if due(_STEPS_BETWEEN_REDRAWS):
-            self._progress.move(steps)
+        if last or due(options.log_every) or due(self._eval_every):
+            evaluated = self._eval_every is not None and (last or due(self._eval_every))
+            with lending() if evaluated or options.callbacks else contextlib.nullcontext():
+                self._log(evaluated=evaluated)
+            self._count_from_here()
+        self._progress.move(self._agent.steps)
         if self._folder is not None:
             overdue = time.monotonic() - self._saved_at > _SECONDS_BETWEEN_CHECKPOINTS
-            if overdue if self._options.checkpoint_every is None else due(self._options.checkpoint_every):
+            if overdue if options.checkpoint_every is None else due(options.checkpoint_every):
                 self._save()
+        self._look_at = time.monotonic() + _SECONDS_BETWEEN_LOOKS
+        self._plan()
+
+    def _take_metrics(self) -> list[Total]:
+        return [total for _, each in self._agent.registry.with_learner() for total in each.metrics.drain()]
 
     def _log(self, *, evaluated: bool) -> None:
-        agent, options = self._agent, self._options
-        recent = sum(self._returns) / len(self._returns) if self._returns else math.nan
-        row = {"steps": agent.steps, "updates": agent.updates, "train/return": recent, "loss": math.nan}
-        row |= self._means.result() | agent._health()
-        self._means = Means()
+        agent = self._agent
+        self._means.add(self._take_metrics())
+        row = {"steps": agent.steps, "updates": agent.updates, **_about("train", self._episodes), "loss": math.nan}
+        row |= Means(self._means.drain()).result() | agent.policy.metrics(agent.steps)
+        row |= agent.registry.status(agent.steps)
+        row["steps_per_second"] = (agent.steps - self._logged) / max(time.monotonic() - self._logged_at, 1e-9)
         if evaluated:
-            score = evaluate(agent, options.eval_env, options.eval_episodes, seed=agent.seed + 1).mean_return
-            row["eval/return"] = score
-            if self._folder is not None and score > self._best:
-                agent._contents().save(self._folder.best, memory=False, run={"eval/return": score})
-                self._best = score
-        self.history.append(row)
-        self._progress.log(row)
-        if self._folder is not None:
-            self._folder.log(self.history)
-        for callback in options.callbacks:
-            callback(agent, dict(row))
+            row |= self._evaluate()
+        added: Row = {}
+        try:
+            for callback in self._options.callbacks:
+                self._call(callback, row, added)
+        finally:
+            self.history.append(row | added)
+            self._progress.log(self.history[-1], [*added, *(f"info/{key}" for key in self._options.log_info)])
+            if self._folder is not None:
+                self._folder.log(self.history)
+
+    def _call(self, callback: Callback, row: Row, added: Row) -> None:
+        """Keeps the keys that the callback adds. What it does to the others is its own affair."""
+        shown = row | added
+        try:
+            callback(self._agent, shown)
+        finally:
+            added |= {str(key): _plain(value) for key, value in shown.items() if key not in row}
+
+    def _evaluate(self) -> Row:
+        agent, options = self._agent, self._options
+        assert options.eval_env is not None
+        mode = options.autoreset_mode if is_vector(options.eval_env) else None
+        mode = None if hasattr(options.eval_env.unwrapped, "autoreset_mode") else mode
+        result = evaluate(agent, options.eval_env, options.eval_episodes, seed=agent.seed + 1, autoreset_mode=mode)
+        if self._folder is not None and result.mean_return > self._best:
+            _checkpoints.save(agent.registry, self._folder.best, memory=False, run={"eval/return": result.mean_return})
+            self._best = result.mean_return
+        row = {"eval/return": result.mean_return, "eval/length": float(result.lengths.mean())}
+        return row if result.success_rate is None else row | {"eval/success": result.success_rate}
 
     def _save(self) -> None:
         if self._folder is not None and (self._agent.steps != self._saved or not self._folder.latest.exists()):
-            run = {"history": self.history, "returns": list(self._returns), "means": self._means.reports()}
-            self._agent._contents().save(self._folder.latest, memory=True, run=run)
+            self._means.add(self._take_metrics())
+            run = {"history": self.history, "episodes": list(self._episodes), "means": self._means.totals()}
+            _checkpoints.save(self._agent.registry, self._folder.latest, memory=True, run=run)
             self._saved, self._saved_at = self._agent.steps, time.monotonic()
 
     def _load(self, run: dict[str, Any] | None) -> None:
         if run is not None:
-            self.history = [
-                {key: math.nan if math.isnan(value) else value for key, value in row.items()} for row in run["history"]
-            ]
-            self._returns.extend(run["returns"])
+            # One NaN object, so that equal histories compare as equal.
+            self.history = [{key: x if x == x else math.nan for key, x in row.items()} for row in run["history"]]
+            self._episodes.extend(Episode(*episode) for episode in run["episodes"])
             self._means = Means(run["means"])
+
+
+def _about(prefix: str, episodes: Sequence[Episode]) -> Row:
+    def mean(values: list[Any]) -> float:
+        known = [value for value in values if value is not None]
+        return sum(known) / len(known) if known else math.nan
+
+    row = {
+        f"{prefix}/return": mean([episode.total for episode in episodes]),
+        f"{prefix}/length": mean([episode.length for episode in episodes]),
+    }
+    if any(episode.success is not None for episode in episodes):
+        row[f"{prefix}/success"] = mean([bool(episode.success) for episode in episodes])
+    return row
+
+
+def _plain(value: Any) -> Any:
+    """A number, also from an array or a tensor of one entry; else text."""
+    if hasattr(value, "__array__") and np.size(value) == 1:
+        value = np.asarray(value).item()
+    if isinstance(value, numbers.Real):
+        return int(value) if isinstance(value, numbers.Integral) else float(value)
+    return math.nan if value is None else str(value)

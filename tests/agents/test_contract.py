@@ -33,6 +33,10 @@ pytestmark = pytest.mark.filterwarnings("ignore:Dropout and noise in the actor")
 every_agent = pytest.mark.parametrize("name", AGENTS)
 
 
+def updates_in_16_steps(name):
+    return 1 if name == "A2C" else 2
+
+
 @every_agent
 def test_compiled_training_equals_eager_and_only_updates_change_networks(name):
     def torso():
@@ -47,7 +51,9 @@ def test_compiled_training_equals_eager_and_only_updates_change_networks(name):
         rlphase.evaluate(agent, env_for(name), 1, explore=True)
         assert all(identical(everything(network), start[key]) for key, network in agent.networks.items())
         history = agent.train(env, 8, progress=False)
-        assert history[-1]["steps"] == agent.steps == 16 and history[-1]["updates"] == agent.updates == 2
+        assert history[-1]["steps"] == agent.steps == 16 and history[-1][
+            "updates"
+        ] == agent.updates == updates_in_16_steps(name)
         assert np.isfinite(history[-1]["loss"])
         for key, network in agent.networks.items():
             assert key.startswith("target") or not identical(
@@ -112,7 +118,7 @@ def test_a_loop_of_ones_own_on_nested_observations_with_an_image(name):
         observation = env.reset()[0] if terminated or truncated else after
     assert (agent.steps, agent.updates) == (16, 0)
     reports = [agent.update(), agent.update()]
-    assert np.isfinite(reports[0]["loss"]) and reports[1] == {} and agent.updates == 2
+    assert np.isfinite(reports[0]["loss"]) and reports[1] == {} and agent.updates == updates_in_16_steps(name)
     batch = gym.vector.utils.concatenate(space, [observation] * 3, gym.vector.utils.create_empty_array(space, 3))
     assert {len(output) for output in agent.predict(batch, phase=EVAL)[0].values()} == {3}
 
@@ -187,7 +193,8 @@ def test_acting_follows_the_table_too(name):
         if "DQN" in name
         else {}
     )
-    agent = small(name, torso=lambda: [Recorder(), layers.Dense(4)], settings=settings)
+    greedy = {"epsilon": 0.0} if name == "PQN" else {}
+    agent = small(name, torso=lambda: [Recorder(), layers.Dense(4)], settings=settings | greedy)
     network = agent.networks.get("online") or agent.networks["actor"]
     recorded(network)
     agent.act(np.ones(3), explore=True), agent.act(np.ones(3))

@@ -10,7 +10,6 @@ from gymnasium import spaces
 import rlphase
 from rlphase import EVAL
 from rlphase import optimizers as o
-from rlphase.agents._q_learning import Examples
 from rlphase.schedules import Linear
 from tests.kit import TWO, VECTOR, Counting, StepCounter, Wander, keras_3_only, layers, recurrent, small, values
 
@@ -81,23 +80,31 @@ def test_a_regulariser_counts_once():
 @pytest.mark.parametrize("name", ["DQN", "CategoricalDQN"])
 def test_importance_weights_scale_the_losses(name):
     if name == "DQN":
-        agent = tabular([2, 12**0.5], [0, 0], prioritized=True, priority_alpha=1.0)
+        agent = tabular([2, 12**0.5], [0, 0], prioritized=True, priority_alpha=1.0, priority_beta=1.0)
     else:
         chances = np.exp([-2.0, -6.0])
         logits = np.log(np.stack([chances, 1 - chances], axis=1))
-        agent = tabular(logits, logits, name=name, prioritized=True, priority_alpha=1.0, atoms=2, v_min=0.0, v_max=1.0)
+        agent = tabular(
+            logits,
+            logits,
+            name=name,
+            prioritized=True,
+            priority_alpha=1.0,
+            priority_beta=1.0,
+            atoms=2,
+            v_min=0.0,
+            v_max=1.0,
+        )
     for action in (0, 1):
         agent.observe(ZERO, action, 0.0, ZERO, terminated=True)
-    memory = agent._memory
-    memory.prioritize(np.array([0, 2]), np.array([1.0, 3.0]))
-    rows, weights = memory.draw(np.random.default_rng(0), 50, 1.0)
+    ring = agent.buffer._ring
+    ring.prioritize(np.array([0, 2]), np.array([1.0, 3.0]))
+    agent.buffer.load({"updates_due": 1})
+    rows, weights = ring.draw(np.random.default_rng(0), 8, 1.0)
     assert dict(zip(rows, weights)) == pytest.approx({0: 1, 2: 1 / 3})
-    examples = Examples(memory.batch(np.array([0, 2])), np.float32([1, 1 / 3]))
-    assert np.mean(
-        agent._objective(tf.nest.map_structure(lambda x: x if x is None else tf.constant(x), examples), EVAL)
-    ) == pytest.approx(2)
-    agent.update()
-    assert memory._priorities.values[2] == pytest.approx(12**0.5 if name == "DQN" else 6)
+    # The losses are 2 and 6, so each weighted one is 2.
+    assert agent.learn_from(agent.buffer, np.random.default_rng(0))["loss"] == pytest.approx(2)
+    assert ring._priorities.values[2] == pytest.approx(12**0.5 if name == "DQN" else 6)
 
 
 @pytest.mark.parametrize("envs", [1, 3])
@@ -123,9 +130,9 @@ def test_schedules_take_effect_without_new_traces():
     )
     env = Wander()
     early = agent.train(env, 100, progress=False)[-1]
-    traces = len(agent._compiler._traces)
+    traces = len(agent._compiler._calls)
     late = agent.train(env, 900, log_every=100, progress=False)[-1]
-    assert len(agent._compiler._traces) == traces == 2
+    assert len(agent._compiler._calls) == traces == 2
     assert early["update_norm"] > 0 == late["update_norm"]
 
 

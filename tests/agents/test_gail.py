@@ -8,8 +8,9 @@ from gymnasium import spaces
 
 import rlphase
 from rlphase import Demonstrations
-from rlphase.experience._envs import step_limit
-from rlphase.experience._normalizer import Normalizer
+from rlphase._defaults import Defaults
+from rlphase.data._normalizer import Normalizer
+from rlphase.envs._checks import step_limit
 from rlphase.optimizers import Adam
 from rlphase.spaces import Observations
 from tests.kit import AGENTS, TWO, Wander, agent_values, env_for, everything, identical, layers, small
@@ -29,7 +30,7 @@ def test_no_learner_learns_from_the_envs_reward(name):
         env = gym.wrappers.TransformReward(env_for(name), lambda reward, scale=scale: scale * (reward + 1))
         agent = small("GAIL", env, torso=plain, learner=small(name, env, torso=plain))
         history = agent.train(env, 16, progress=False)
-        assert (history[-1]["train/return"] != 0) == bool(scale) and agent.updates == 2
+        assert (history[-1]["train/return"] != 0) == bool(scale) and agent.updates == (1 if name == "A2C" else 2)
         results.append(agent_values(agent))
     assert identical(*results)
 
@@ -87,7 +88,7 @@ def test_the_absorbing_state_is_judged_by_a_smoothed_rate_of_terminations():
         for step in range(16):
             agent.observe(X[0], 0, 0.0, X[1], terminated=step < terminations)
         agent.update()
-        assert agent._absorbing_logit == pytest.approx(np.log(0.5001 / (rate + 0.0001)))
+        assert agent._absorbing.logit == pytest.approx(np.log(0.5001 / (rate + 0.0001)))
 
 
 @pytest.mark.parametrize("form", [tf.identity, tf.nn.softplus, tf.math.log_sigmoid])
@@ -152,4 +153,4 @@ def test_the_step_limit_is_found_inside_a_vector_env(vector):
 
 def test_bytes_are_standardised_unless_they_are_an_image():
     space = spaces.Tuple([spaces.Box(0, 255, (128,), np.uint8), spaces.Box(0, 255, (8, 8), np.uint8)])
-    assert list(Normalizer(Observations(space), True).moments) == [0]
+    assert list(Normalizer(Observations(space), True, Defaults()).moments) == [0]

@@ -5,7 +5,7 @@ import tensorflow as tf
 from gymnasium import spaces
 
 from rlphase import EVAL
-from rlphase.agents._on_policy import advantages
+from rlphase.data._rollout import discounted_sums
 from rlphase.optimizers import Adam, Optimizer
 from tests.kit import TORQUE, Counting, StepCounter, Wander, layers, recurrent, small, tricky
 
@@ -14,16 +14,11 @@ pytestmark = pytest.mark.filterwarnings("ignore:Dropout and noise in the actor")
 
 @pytest.mark.parametrize(("terminated", "expected"), [(False, 6), (True, 1)])
 def test_nothing_flows_across_the_end_of_an_episode(terminated, expected):
-    gains = advantages(
-        np.float32([1, 1000]),
-        np.float32([0, -100]),
-        np.float32([10, 0]),
-        [terminated, False],
-        np.array([True, True]),
-        0.5,
-        1.0,
-    )
-    assert gains[0] == expected
+    agent = small("PPO", torso=list, settings={"discount": 0.5, "normalize_rewards": False, "train_every": 8})
+    agent.networks["critic"].set_weights([np.array([[1.0], [0], [0]]), np.zeros(1)])
+    for _ in range(8):  # The value is the first entry: 0 at each start, and 10 at each end.
+        agent.observe([0, 0, 0], 0, 1.0, [10, 0, 0], terminated=terminated, truncated=True)
+    assert agent.update()["critic_loss"] == pytest.approx(expected**2 / 2)
 
 
 def test_advantages_match_the_recursion():
@@ -40,9 +35,8 @@ def test_advantages_match_the_recursion():
             + 0.9 * 0.8 * running * (not first[t + 1])
         )
         expected[t] = running
-    np.testing.assert_allclose(
-        advantages(rewards, values, next_values, terminated, first[:37], 0.9, 0.8), expected, atol=1e-5
-    )
+    errors = tf.constant(rewards + 0.9 * next_values * ~terminated - values, tf.float32)
+    np.testing.assert_allclose(discounted_sums(errors, first[:37], 0.9 * 0.8), expected, atol=1e-5)
 
 
 class Watching(Optimizer):
@@ -50,7 +44,7 @@ class Watching(Optimizer):
 
     def compute_step(self, problem):
         task = problem._task
-        old, new = task.reference[0], task.objective.terms[0][1]._forward(task.batch, task.phase)
+        old, new = task.batch["old_policy"], task.objective.reference(task.batch, task.phase)
         self.seen = (
             task.batch,
             new,
@@ -82,7 +76,7 @@ def test_the_first_ratio_is_one_and_statistics_move_once_after_the_epochs(name, 
     assert agent.update()["kl"] == 0
     batch, policy, ratios, kl = optimizer.seen
     assert np.allclose(ratios, 1, atol=1e-6) and abs(kl) < 1e-7
-    rows = batch.observations[0].numpy().reshape(16, 3)
+    rows = batch._arrays.observations[0].numpy().reshape(16, 3)
     np.testing.assert_allclose(policy.logits.numpy().reshape(16, 2), [acted[row.tobytes()] for row in rows], atol=1e-7)
     np.testing.assert_allclose(
         agent.networks["actor"].non_trainable_weights[0].numpy(), 0.01 * (rows @ kernel).mean(axis=0), atol=1e-6
@@ -99,7 +93,7 @@ def test_sequences_that_join_two_envs_keep_each_ones_state():
     agent.networks["actor"].set_weights([np.eye(2), np.zeros(2)])
     agent.train(gym.vector.SyncVectorEnv([lambda: Counting(2), lambda: Counting(50)]), 40, progress=False)
     batch, policy, *_ = optimizer.seen
-    assert np.array_equal(policy.logits[..., 1], batch.observations[0][..., 2]) and policy.logits.numpy().max() > 10
+    assert np.array_equal(policy.logits[..., 1], batch.observations[..., 2]) and policy.logits.numpy().max() > 10
 
 
 @pytest.mark.parametrize("name", ["PPO", "TRPO"])

@@ -41,7 +41,7 @@ def test_the_soft_target_and_the_temperature_follow_the_entropy():
     metrics, entropy = agent.update(), 0.5 * np.log(2 * np.pi * np.e) - 5
     assert metrics["entropy"] == pytest.approx(entropy, abs=0.02)
     assert metrics["loss"] == pytest.approx((entropy**2 + 0.5) / 2, rel=0.02)  # -log p has variance 1/2.
-    assert agent._log_temperature.numpy() > np.log(2)
+    assert agent.registry.variables["temperature"][0].numpy() > np.log(2)
 
 
 def test_the_actor_and_the_targets_wait_for_their_turn(mode):

@@ -42,7 +42,7 @@ def test_steps_add_and_writes_blend():
         weights.take_in(start, contribution(agent, start, changes))
     assert norm.beta.numpy().tolist() == [2] * 3 and norm.moving_variance.numpy() == pytest.approx([0.3] * 3)
     np.testing.assert_allclose(wrapper.layer.kernel.numpy(), np.eye(3) + np.eye(3, k=1) / 4, atol=0.01)
-    assert (agent.steps, agent.updates, agent._health()["skipped_updates"]) == (20, 4, 2)
+    assert (agent.steps, agent.updates, agent.registry.status(0)["skipped_updates"]) == (20, 4, 2)
     assert identical(*(network.get_weights() for network in agent.networks.values()))
 
 
@@ -66,7 +66,9 @@ def test_workers_that_restore_one_checkpoint_go_their_own_ways(tmp_path):
         (agent := small("DQN", seed=seed)).restore(tmp_path / "start")
         return agent
 
-    first, again, other = (Worker(restored, Wander, seed).turn(Weights(trained).share(), 2, 99) for seed in (1, 1, 2))
+    first, again, other = (
+        Worker(restored, Wander, None, (), seed).turn(Weights(trained).share(), 2, 99) for seed in (1, 1, 2)
+    )
     assert identical(first.weights, again.weights) and not identical(first.weights, other.weights)
 
 

@@ -125,7 +125,9 @@ def test_on_a_cluster_of_two_nodes():
             make_agent, lambda: Placed(shifted()), 2, 10**6, log_every=1, callbacks=[both_seen], progress=False
         )
         assert seen == {0, 1} and ray.is_initialized()
-        assert agent._policy.normalizer.variables[0].numpy() == pytest.approx(np.array([[10] * 3, [2] * 3]), abs=0.5)
+        assert agent.actor.preprocessor.normalizer.variables[0].numpy() == pytest.approx(
+            np.array([[10] * 3, [2] * 3]), abs=0.5
+        )
         with pytest.raises(KeyError, match="(?s)in broken_env.*no such level"):
             rlphase.distributed.train(make_agent, broken_env, 1, 100, progress=False)
     finally:

@@ -6,10 +6,12 @@ import gymnasium as gym
 import keras
 import numpy as np
 import pytest
+import tensorflow as tf
 from gymnasium import spaces
 
 import rlphase
 from rlphase import _archive
+from rlphase.runs import _checkpoints
 from tests.kit import (
     AGENTS,
     ROOT,
@@ -146,7 +148,7 @@ def test_another_agents_checkpoint_is_refused(saved, make, words):
 def test_newer_versions_and_other_kinds_are_refused(saved):
     with pytest.raises(ValueError, match="not a demonstrations file"):
         rlphase.Demonstrations.load(saved)
-    _archive.write(saved, "checkpoint", 2, {})
+    _archive.write(saved, "checkpoint", 3, {})
     with pytest.raises(ValueError, match="newer.*Upgrade"):
         plain().restore(saved)
 
@@ -220,7 +222,10 @@ def test_format_version_1_of_the_other_agents_opens_whole(name, tmp_path):
     (agent, env), fixture = version_1_imitator(name), ROOT / f"tests/fixtures/version_1_{name.lower()}.ckpt"
     agent.restore(fixture)
     agent.save(tmp_path / "again")
-    assert (tmp_path / "again").read_bytes() == fixture.read_bytes()
+    migrated, again = (
+        tf.nest.flatten(_checkpoints.read(path) | {"defaults": None}) for path in (fixture, tmp_path / "again")
+    )
+    assert identical(migrated, again)
     assert agent.train(env, 5, progress=False)[-1]["steps"] == 16
 
 

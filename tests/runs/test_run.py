@@ -11,7 +11,7 @@ import numpy as np
 import pytest
 
 import rlphase
-from tests.kit import ROOT, Counting, Wander, agent_values, identical, layers, python, small
+from tests.kit import ROOT, Counting, Wander, agent_values, identical, layers, python, small, without_speed
 
 
 def plain(**options):
@@ -68,8 +68,6 @@ def test_evaluate_takes_anything_with_act():
 
     result = rlphase.evaluate(Lazy(), Counting(4), episodes=2, max_episode_steps=3)
     assert (result.returns.tolist(), result.lengths.tolist(), result.mean_return) == ([6, 6], [3, 3], 6)
-    with pytest.raises(TypeError, match="single env"):
-        rlphase.evaluate(Lazy(), gym.vector.SyncVectorEnv([Wander]))
 
 
 def test_a_log_gets_plain_lines(capsys):
@@ -157,9 +155,8 @@ def test_a_signal_saves_between_two_steps_and_is_then_delivered(tmp_path, number
     resumed, unbroken = plain(), plain()
     resumed.restore(tmp_path / "latest.ckpt")
     assert resumed.steps == 14
-    assert resumed.train(Wander(), 24, run_dir=tmp_path, resume=True, progress=False) == unbroken.train(
-        Wander(), 24, progress=False
-    )
+    history = resumed.train(Wander(), 24, run_dir=tmp_path, resume=True, progress=False)
+    assert without_speed(history) == without_speed(unbroken.train(Wander(), 24, progress=False))
 
 
 def test_sigkills_leave_a_checkpoint_that_resumes():

@@ -1,0 +1,62 @@
+"""Holds back Ctrl-C and SIGTERM until they can do no harm."""
+
+import signal
+import threading
+from types import FrameType
+from typing import Any, Self
+
+
+class _Uninterrupted(threading.local):
+    """A block that even a second signal waits for, because it leaves several things consistent only at its end."""
+
+    depth = 0
+    postponed: "HeldSignals | None" = None
+
+    def __enter__(self) -> None:
+        self.depth += 1
+
+    def __exit__(self, *_: object) -> None:
+        self.depth -= 1
+        if self.postponed is not None and not self.depth:
+            held, self.postponed = self.postponed, None
+            held.deliver()
+
+
+uninterrupted = _Uninterrupted()
+
+
+class HeldSignals:
+    """Notes the first signal, and delivers it on exit. A second takes effect at once, or after `uninterrupted`."""
+
+    def __init__(self, *numbers: signal.Signals) -> None:
+        self.received: int | None = None
+        self._numbers = numbers if threading.current_thread() is threading.main_thread() else ()
+        self._handlers: dict[int, Any] = {}
+
+    def __enter__(self) -> Self:
+        for number in self._numbers:
+            if signal.getsignal(number) not in (None, signal.SIG_IGN):
+                self._handlers[number] = signal.signal(number, self._note)
+        return self
+
+    def _note(self, number: int, frame: FrameType | None) -> None:
+        again, self.received = self.received is not None, number
+        if again and uninterrupted.depth:
+            uninterrupted.postponed = self
+        elif again:
+            self.deliver()
+
+    def deliver(self) -> None:
+        self._put_back()
+        if self.received is not None:
+            signal.raise_signal(self.received)
+
+    def _put_back(self) -> None:
+        while self._handlers:
+            signal.signal(*self._handlers.popitem())
+
+    def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
+        if kind is KeyboardInterrupt:
+            self._put_back()
+        else:
+            self.deliver()

@@ -1,0 +1,168 @@
+"""Runs a policy on the host's arrays."""
+
+import dataclasses
+import functools
+from collections.abc import Sequence
+
+import numpy as np
+import tensorflow as tf
+
+from rlphase import _stack
+from rlphase._compiled import Compiler
+from rlphase._types import Nest
+from rlphase.acting._policy import Inputs, Policy
+from rlphase.data._preprocessor import Preprocessor
+from rlphase.envs._batched import Observed
+from rlphase.networks._hidden import constant_weights
+from rlphase.phase import EVAL, PhaseContext
+from rlphase.spaces import Leaves
+
+
+@dataclasses.dataclass
+class Situation:
+    """What actions are needed for.
+
+    Attributes:
+        state: the actor's, as flat `[N, ...]` arrays.
+        chosen: the policy's actions and next state, if the call of an update has already computed them.
+    """
+
+    observed: Observed
+    state: list[np.ndarray]
+    chosen: list[np.ndarray] | None = None
+
+
+class Actor:
+    """Selects actions with a policy, and hides how that runs.
+
+    Its state is the policy's, paired with the earlier frames if they are stacked. On the host it is flat.
+
+    Attributes:
+        upcoming: what a collector will ask for next. A call costs more than a small network, so an update
+            computes those actions in its own call.
+    """
+
+    def __init__(self, policy: Policy, preprocessor: Preprocessor, compiler: Compiler) -> None:
+        self.policy, self.preprocessor, self._compiler = policy, preprocessor, compiler
+        self.upcoming: Situation | None = None
+        self._nested_start = self.initial_state(1)
+        self._start = [np.array(leaf) for leaf in tf.nest.flatten(self._nested_start)]
+        self._predicted: Nest = None
+
+    def select_actions(
+        self, situation: Situation, generator: np.random.Generator | None = None, steps: int = 0
+    ) -> tuple[np.ndarray, list[np.ndarray]]:
+        """Actions in the agent's form, and the next state. With a generator it explores, as it does after `steps`."""
+        codec, masks, chosen = self.preprocessor.actions, situation.observed.masks, situation.chosen
+        rows, random = len(situation.observed.leaves[0]), None
+        if generator is not None and (share := self.policy.random_share(steps)):
+            random = generator.random(rows) < share
+        count = 0 if random is None else int(np.count_nonzero(random))
+        if chosen is None and count == rows and not situation.state:  # Nothing of the policy's would be used.
+            chosen = [np.empty((rows, *codec.shape), codec.dtype)]
+        elif chosen is None:
+            chosen = self._compiler.run(self.program, *self.arguments(situation, generator, steps))
+        actions, *state = chosen
+        if generator is not None and count:
+            actions[random] = codec.sample(generator, count, None if masks is None else masks[random])
+        return actions, state
+
+    def arguments(self, situation: Situation, generator: np.random.Generator | None, steps: int) -> tuple[Nest, ...]:
+        """Those of `program`."""
+        leaves, masks = situation.observed
+        if generator is None:
+            return leaves, situation.state, masks, None, EVAL
+        return leaves, situation.state, masks, self.policy.noise(generator, len(leaves[0]), steps), self.policy.phase
+
+    def program(
+        self, leaves: Leaves, state: Leaves, masks: tf.Tensor | None, noise: tf.Tensor | None, phase: PhaseContext
+    ) -> list[tf.Tensor]:
+        """The actions, followed by the flat next state."""
+        actions, state = self.choose(leaves, self.nested_state(state), masks, noise, phase)
+        return [actions, *tf.nest.flatten(state)]
+
+    def choose(
+        self,
+        leaves: Leaves,
+        state: Nest,
+        masks: tf.Tensor | None,
+        noise: tf.Tensor | None = None,
+        phase: PhaseContext = EVAL,
+    ) -> tuple[tf.Tensor, Nest]:
+        """In tensors: actions in the agent's form, and the next state."""
+        _, outputs, state = self._run(leaves, state, phase, everything=False)
+        return self.policy.choose(outputs[0], masks, noise), state
+
+    def _run(self, leaves: Leaves, state: Nest, phase: PhaseContext, *, everything: bool) -> tuple[Inputs, Nest, Nest]:
+        stacked = self.preprocessor.frame_stack > 1
+        if stacked:
+            state, earlier = state
+            leaves = [tf.concat([frames, leaf[:, None]], axis=1) for frames, leaf in zip(earlier, leaves)]
+        inputs = functools.partial(_inputs, self.preprocessor, leaves)
+        outputs, state = self.policy.run(inputs, state, phase, everything=everything)
+        return inputs, outputs, (state, tuple(stack[:, 1:] for stack in leaves)) if stacked else state
+
+    def predict(self, observed: Observed, state: Leaves, phase: PhaseContext) -> tuple[dict[str, Nest], Nest]:
+        """The policy's outputs by name, with the greedy actions as the env takes them, and the next state."""
+        results = self._compiler.run_on_any_batch(self._predict, observed.leaves, state, observed.masks, phase)
+        actions, named, state = tf.nest.pack_sequence_as(self._predicted, results)
+        return {"actions": self.preprocessor.actions.to_env(actions), **named}, state
+
+    def _predict(self, leaves: Leaves, state: Leaves, masks: tf.Tensor | None, phase: PhaseContext) -> list[tf.Tensor]:
+        inputs, outputs, state = self._run(leaves, self.nested_state(state), phase, everything=True)
+        results = (
+            self.policy.choose(outputs[0], masks, None),
+            self.policy.describe(outputs, masks, inputs, phase),
+            state,
+        )
+        self._predicted = tf.nest.map_structure(lambda _: None, results)
+        return tf.nest.flatten(results)
+
+    def initial_state(self, batch_size: int | tf.Tensor) -> Nest:
+        """In tensors, and nested."""
+        state, earlier = self.policy.initial_state(batch_size), self.preprocessor.frame_stack - 1
+        if not earlier:
+            return state
+        shapes = [(frame, [batch_size, earlier, *frame.shape]) for frame in self.preprocessor.padding]
+        return state, tuple(tf.broadcast_to(frame, shape) for frame, shape in shapes)
+
+    def flat_state(self, state: Nest, rows: int) -> list[np.ndarray]:
+        """A checked copy of a user's state; or the initial one for None."""
+        if state is None:
+            return [np.repeat(leaf, rows, axis=0) for leaf in self._start]
+        leaves, shapes = tf.nest.flatten(state), [(rows, *leaf.shape[1:]) for leaf in self._start]
+        if [np.shape(leaf) for leaf in leaves] != shapes:
+            raise ValueError(
+                f"The state has shapes {[np.shape(leaf) for leaf in leaves]}, but this agent's has {shapes}. "
+                "Pass the state that the previous call returned, or None at the start of an episode."
+            )
+        return [np.array(leaf, like.dtype) for leaf, like in zip(leaves, self._start)]
+
+    def nested_state(self, leaves: Leaves) -> Nest:
+        return tf.nest.pack_sequence_as(self._nested_start, leaves) if len(leaves) else self._nested_start
+
+    @property
+    def variables(self) -> list[tf.Variable]:
+        """All that acting reads: the weights and seeds of the acting networks, and the normaliser."""
+        networks = self.policy.acting_networks
+        return [
+            *(variable for net in networks for variable in (*map(_stack.raw, net.weights), *_stack.seeds(net))),
+            *(_stack.raw(weight) for net in networks for weight in constant_weights(net)),
+            *self.preprocessor.normalizer.variables,
+        ]
+
+    def _weights(self) -> list[tf.Variable]:
+        weights = [_stack.raw(weight) for network in self.policy.acting_networks for weight in network.weights]
+        return [*weights, *self.preprocessor.normalizer.variables]
+
+    def get_weights(self) -> list[np.ndarray]:
+        """What another actor of the same build needs to act as this one does."""
+        return [np.asarray(variable.numpy()) for variable in self._weights()]
+
+    def set_weights(self, weights: Sequence[np.ndarray]) -> None:
+        for variable, value in zip(self._weights(), weights, strict=True):
+            variable.assign(np.array(value), read_value=False)
+
+
+def _inputs(preprocessor: Preprocessor, leaves: Leaves, network: Nest, actions: tf.Tensor | None = None) -> Nest:
+    return preprocessor.inputs(network, leaves, actions)

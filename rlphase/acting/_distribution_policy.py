@@ -1,0 +1,106 @@
+"""The policy of an actor that gives a distribution over actions."""
+
+from typing import Any
+
+import numpy as np
+import tensorflow as tf
+
+from rlphase._types import Nest, Space
+from rlphase.acting._policy import Inputs, Policy
+from rlphase.networks import Network
+from rlphase.networks._heads import GaussianHead, LinearHead
+from rlphase.objectives._distributions import Distribution, Gaussian, Mixed, Softmax, Softmaxes
+from rlphase.phase import EVAL, PhaseContext
+from rlphase.spaces import Actions
+
+_ILLEGAL = -1e9
+"""The logit of an illegal action. It is finite, so that its share of the entropy is 0 and not NaN."""
+_GAIN, _LOG_STD = 0.01, -0.5
+
+
+class _MixedHead(Network):
+    def __init__(self, *heads: Network) -> None:
+        super().__init__()
+        self.heads = list(heads)
+
+    def call(self, inputs: Nest, state: Nest, *, phase: PhaseContext) -> tuple[Nest, Nest]:
+        return tf.concat([head(inputs, phase=phase)[0] for head in self.heads], axis=-1), state
+
+
+class DistributionPolicy(Policy):
+    """Draws each choice from a softmax and each amount from a Gaussian, in any action space.
+
+    The env gets amounts clipped to their bounds. Greedy actions are the likeliest.
+
+    Args:
+        actor: ends in `DistributionPolicy.head(action_space)`. It may give a pair of those outputs and values.
+        action_space: the env's.
+        critic: gives values `[B, 1]` for `predict`, and has its state carried.
+        phase: the phase of an exploring pass.
+    """
+
+    def __init__(
+        self, actor: Network, action_space: Space, *, critic: Network | None = None, phase: PhaseContext = EVAL
+    ) -> None:
+        super().__init__([actor] if critic is None else [actor, critic], phase=phase)
+        actions = Actions(action_space)
+        self._amounts, self._sizes, self._single = actions.amounts, actions.sizes, actions.discrete
+        self._grid = (len(self._sizes), int(self._sizes.max(initial=0)))
+
+    @staticmethod
+    def head(action_space: Space) -> Network:
+        """The last layer of an actor, which starts near a uniform choice."""
+        actions, heads = Actions(action_space), []
+        if actions.amounts:
+            heads.append(GaussianHead(actions.amounts, gain=_GAIN, log_std=_LOG_STD))
+        if not actions.continuous:
+            heads.append(LinearHead(int(actions.sizes.sum()), gain=_GAIN))
+        return heads[0] if len(heads) == 1 else _MixedHead(*heads)
+
+    def distribution(self, outputs: Nest, masks: tf.Tensor | None) -> Distribution:
+        """What the actor's outputs stand for. It has `log_prob(actions)`, `entropy()` and `kl(other)`."""
+        outputs = outputs[0] if isinstance(outputs, tuple) else outputs
+        if not self._amounts:
+            return self._choices(outputs, masks)
+        if not len(self._sizes):
+            return Gaussian(*tf.split(outputs, 2, axis=-1))
+        mean, log_std, logits = tf.split(outputs, [self._amounts, self._amounts, int(self._sizes.sum())], axis=-1)
+        return Mixed(mean, log_std, self._choices(logits, masks).logits)
+
+    def _choices(self, outputs: tf.Tensor, masks: tf.Tensor | None) -> Softmax | Softmaxes:
+        logits = outputs if masks is None else tf.where(masks, outputs, _ILLEGAL)
+        if self._single:
+            return Softmax(logits)
+        exists = np.arange(self._grid[1]) < self._sizes[:, None]
+        if exists.all():
+            return Softmaxes(tf.reshape(logits, [-1, *self._grid]))
+        columns = np.where(exists, exists.cumsum().reshape(self._grid) - 1, 0).astype(np.int32)
+        return Softmaxes(tf.where(exists, tf.gather(logits, columns, axis=1), _ILLEGAL))
+
+    def noise(self, generator: np.random.Generator, rows: int, steps: int) -> np.ndarray:
+        if not len(self._sizes):
+            return generator.standard_normal((rows, self._amounts), np.float32)
+        gumbel = generator.gumbel(size=(rows, self._grid[0] * self._grid[1])).astype(np.float32)
+        if not self._amounts:
+            return gumbel
+        return np.concatenate([generator.standard_normal((rows, self._amounts), np.float32), gumbel], axis=1)
+
+    def choose(self, outputs: Nest, masks: tf.Tensor | None, noise: tf.Tensor | None) -> tf.Tensor:
+        distribution: Any = self.distribution(outputs, masks)
+        parts = []
+        if self._amounts:
+            spread = 0.0 if noise is None else tf.exp(distribution.log_std) * noise[:, : self._amounts]
+            parts.append(distribution.mean + spread)
+        if len(self._sizes):
+            logits = distribution.logits
+            if noise is not None:
+                logits += tf.reshape(noise[:, self._amounts :], [-1, *logits.shape[1:]])
+            parts.append(tf.argmax(logits, axis=-1, output_type=tf.int32))
+        return parts[0] if len(parts) == 1 else tf.concat([tf.cast(part, tf.float32) for part in parts], axis=1)
+
+    def describe(self, outputs: list[Nest], masks: tf.Tensor | None, inputs: Inputs, phase: PhaseContext) -> Nest:
+        distribution = self.distribution(outputs[0], masks)
+        _, *values = tf.nest.flatten(outputs)
+        fields = ("mean", "log_std", "logits")
+        named = {name: getattr(distribution, name) for name in fields if hasattr(distribution, name)}
+        return named | ({"values": values[0][:, 0]} if values else {})

@@ -1,0 +1,112 @@
+"""Makes transitions of the steps that a user's own loop reports."""
+
+import collections
+import numbers
+import warnings
+from typing import Any
+
+import numpy as np
+
+from rlphase import _stored
+from rlphase._compiled import map_tensors
+from rlphase._types import Nest
+from rlphase.acting._actor import Actor, Situation
+from rlphase.data._transitions import Transitions, same_leaves
+from rlphase.envs._batched import Observed, observed
+
+_REMEMBERED_ACTS = 4096
+_TOLERATED_BREAKS = 10
+
+
+class Observer:
+    """Follows the episode of each env that `observe` hears of. Their ids are negative, unlike a collector's."""
+
+    def __init__(self) -> None:
+        self._episodes: dict[int | str, _stored.ObservedEpisode | None] = {}
+        self._ids: dict[int | str, int] = {}
+        self._acts: collections.OrderedDict[int, tuple[np.ndarray, np.ndarray | None]] = collections.OrderedDict()
+        self._breaks, self._endings, self._warned = 0, 0, False
+
+    def note_act(self, actor: Actor, seen: Observed, member: Nest, actions: np.ndarray) -> None:
+        """Remembers what `observe` is not told: the mask, and the action before it was clipped or rounded."""
+        codec = actor.preprocessor.actions
+        if codec.amounts or seen.masks is not None or self._acts:
+            key = _key(seen, codec.structure.pick(member))
+            self._acts[key] = actions, seen.masks
+            self._acts.move_to_end(key)
+            if len(self._acts) > _REMEMBERED_ACTS:
+                self._acts.popitem(last=False)
+
+    def transition(
+        self,
+        actor: Actor,
+        env_id: int | str,
+        step: tuple[Nest, Nest, float, Nest],
+        *,
+        terminated: bool,
+        ended: bool,
+        next_mask: Any,
+    ) -> Transitions:
+        """Checks an observation, an action, its reward and the next observation, and follows the episode."""
+        if not isinstance(env_id, numbers.Integral | str):
+            raise TypeError(f"env_id must be a whole number or a string, got {env_id!r}.")
+        env_id = str(env_id) if isinstance(env_id, str) else int(env_id)
+        observation, action, reward, next_observation = step
+        observations, codec = actor.preprocessor.observations, actor.preprocessor.actions
+        before = observed(observations, codec, observation, None)
+        after = observed(observations, codec, next_observation, next_mask)
+        actions = codec.from_env(action)[None]
+        if after.masks is not None and not ended:
+            codec.check_playable(after.masks)
+        episode, masks = self._continued(env_id, before), before.masks
+        if episode is not None and masks is None:
+            masks = episode["mask"]
+        if self._acts and (acted := self._acts.get(_key(before, codec.structure.split(action)))) is not None:
+            actions, masks = acted[0], masks if acted[1] is None else acted[1]
+        state = actor.flat_state(None, 1) if episode is None else episode["state"]
+        next_state = actor.select_actions(Situation(Observed(before.leaves, masks), state))[1] if state else state
+        self._endings += ended
+        self._episodes[env_id] = (
+            None if ended else {"observation": after.leaves, "mask": after.masks, "state": next_state}
+        )
+        return Transitions(
+            env_ids=np.array([self._ids.setdefault(env_id, -1 - len(self._ids))]),
+            first=np.array([episode is None]),
+            observations=before.leaves,
+            masks=masks,
+            states=state,
+            actions=actions,
+            rewards=np.array([reward], np.float32),
+            terminated=np.array([terminated]),
+            next_observations=after.leaves,
+            next_masks=after.masks,
+            next_states=next_state,
+        )
+
+    def _continued(self, env_id: int | str, before: Observed) -> _stored.ObservedEpisode | None:
+        """The env's episode, if this observation is where it stood."""
+        episode = self._episodes.get(env_id)
+        if episode is None or same_leaves(episode["observation"], before.leaves):
+            return episode
+        self._breaks += 1
+        if self._breaks >= _TOLERATED_BREAKS + self._endings and not self._warned:
+            self._warned = True
+            warnings.warn(
+                f"Episodes keep breaking off: {self._breaks} times, an observation was not the previous "
+                "next_observation, though that episode had not ended. With several envs, give `observe` each one's "
+                "env_id=. If you reset an env early, pass truncated=True. If the env reuses its array, copy it.",
+                stacklevel=4,
+            )
+        return None
+
+    def snapshot(self) -> _stored.Observer:
+        return {"env_ids": list(self._ids), "episodes": [self._episodes[env_id] for env_id in self._ids]}
+
+    def load(self, snapshot: _stored.Observer) -> None:
+        self._ids = {env_id: -1 - index for index, env_id in enumerate(snapshot["env_ids"])}
+        self._episodes = dict(zip(self._ids, map_tensors(np.array, snapshot["episodes"])))
+        self._acts.clear()
+
+
+def _key(seen: Observed, action: list[Any]) -> int:
+    return hash(tuple(array.tobytes() for array in (*seen.leaves, *action)))

@@ -1,0 +1,63 @@
+"""The transitions that `train` gives an agent's loop, with the run's bookkeeping in between."""
+
+import contextlib
+import warnings
+from collections.abc import Callable, Generator, Iterator
+from typing import Protocol
+
+from rlphase.acting._collector import Collector
+from rlphase.data._buffer import Buffer
+from rlphase.data._transitions import Transitions
+from rlphase.runs._run import Run
+
+
+class Consumer(Protocol):
+    @property
+    def steps(self) -> int: ...
+    @property
+    def buffer(self) -> Buffer: ...
+
+
+def feed(agent: Consumer, run: Run, current: Callable[[], Collector]) -> Generator[Transitions, None, None]:
+    """Collects up to where an update or a log point is due, since a batch costs little more than a single step.
+
+    `current` gives the collector, which is another one after a callback has restored the agent.
+    """
+    if not run.goes_on():
+        return
+    collector, unrecorded = current(), False
+
+    @contextlib.contextmanager
+    def lending() -> Iterator[None]:
+        nonlocal collector, unrecorded
+        unrecorded = False
+        collector.leave()
+        yield
+        if collector.take_back():
+            warnings.warn(
+                "A callback or an evaluation has stepped or reset the training env, so its episodes are broken off "
+                "and start afresh. Give those an env of their own.",
+                stacklevel=2,
+            )
+        if run.goes_on():
+            collector = current()
+
+    try:
+        while run.goes_on():
+            buffer, collector.steps, unrecorded = agent.buffer, agent.steps, True
+            count = 1 if buffer.updates_due else min(buffer.steps_until_due, run.steps_until_due)
+            try:
+                transitions = collector.collect(count, run.is_impatient)
+            except BaseException:
+                if (leftovers := collector.leftovers()) is not None:
+                    yield leftovers
+                raise
+            yield transitions
+            if agent.steps != collector.steps:
+                raise RuntimeError("train_loop must give each batch of transitions to `self.record`, once.")
+            episodes, totals = collector.statistics.drain()
+            run.note(episodes, totals, lending)
+    finally:
+        if unrecorded and agent.steps != collector.steps:  # The env is ahead of the buffer.
+            collector.break_off()
+        collector.leave()

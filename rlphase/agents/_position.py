@@ -1,0 +1,40 @@
+"""Where training stands in its env, from one call of `train` to the next."""
+
+import warnings
+from collections.abc import Callable
+
+import numpy as np
+
+from rlphase import _stored
+from rlphase._compiled import map_tensors
+from rlphase._types import Env
+from rlphase.acting._collector import Collector
+
+
+class Position:
+    """Keeps the collector that was last used, or the episode that a checkpoint was saved in."""
+
+    def __init__(self) -> None:
+        self._collector: Collector | None = None
+        self._autoreset_mode: object = None
+        self._saved: _stored.Position | None = None
+
+    def collector(self, env: Env, autoreset_mode: object, make: Callable[[], Collector]) -> Collector:
+        """One that goes on where the last call or a checkpoint left off, if it can."""
+        if self._collector is None or self._collector.env is not env or autoreset_mode != self._autoreset_mode:
+            collector, saved = make(), self._saved
+            self.load(None)
+            if saved is not None and (lost := collector.resume(saved)) is not None:
+                warnings.warn(f"The agent is restored exactly, but its episodes start afresh: {lost}.", stacklevel=2)
+            self._collector, self._autoreset_mode = collector, autoreset_mode
+        return self._collector
+
+    def snapshot(self) -> _stored.Position | None:
+        return self._saved if self._collector is None else self._collector.snapshot()
+
+    def load(self, snapshot: _stored.Position | None) -> None:
+        if self._collector is not None:
+            self._collector.take_back()
+            self._collector.break_off()
+        self._collector = None
+        self._saved = map_tensors(lambda x: np.array(x) if isinstance(x, np.ndarray) else x, snapshot)

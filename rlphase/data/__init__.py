@@ -1,0 +1,1 @@
+"""Transitions, the buffers that keep them, the batches that updates see, and demonstrations."""

@@ -1,0 +1,98 @@
+"""One demonstrated episode, and the checks that need no env."""
+
+import dataclasses
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+import tensorflow as tf
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Episode:
+    """T steps of an expert.
+
+    Attributes:
+        observations: `[T + 1, ...]`, or a dict or tuple of such arrays; `[T, ...]` if the source kept no
+            final observation.
+        actions: `[T, ...]`, or a dict or tuple of such arrays; or None.
+        rewards: `[T]`, or None.
+        terminated: True if the task ended it, False if time ran out, None if the source does not say.
+    """
+
+    observations: Any
+    actions: Any
+    rewards: Any
+    terminated: bool | None
+    name: str = dataclasses.field(default="an episode", repr=False, kw_only=True)
+    """What errors call it."""
+
+    def __len__(self) -> int:
+        if self.actions is None:
+            return len(tf.nest.flatten(self.observations)[0]) - 1
+        return len(tf.nest.flatten(self.actions)[0])
+
+    @property
+    def has_final(self) -> bool:
+        return len(tf.nest.flatten(self.observations)[0]) > len(self)
+
+
+def _numbers(name: str, values: Any) -> np.ndarray:
+    try:
+        array = np.array(values)
+    except ValueError:
+        raise ValueError(f"its {name} differ in shape from step to step.") from None
+    if array.dtype.kind not in "biuf" or array.ndim == 0:
+        raise ValueError(
+            f"its {name} must be numbers with a row for each step, got {array.dtype} of shape {array.shape}."
+        )
+    if array.dtype.kind == "f" and not np.isfinite(array).all():
+        raise ValueError(f"its {name} hold NaN or infinity at step {np.argwhere(~np.isfinite(array))[0, 0]}.")
+    return array
+
+
+def _nested(name: str, values: Any) -> Any:
+    """Arrays in the nest of the space, from that or from a list with a nest for each step."""
+    if isinstance(values, list) and values and isinstance(values[0], Mapping):
+        values = {key: [step[key] for step in values] for key in values[0]}
+    elif isinstance(values, list) and values and isinstance(values[0], tuple):
+        values = tuple(map(list, zip(*values)))
+    if isinstance(values, Mapping):
+        return {key: _nested(name, entry) for key, entry in values.items()}
+    return tuple(_nested(name, entry) for entry in values) if isinstance(values, tuple) else _numbers(name, values)
+
+
+def _actions(values: Any) -> Any:
+    """One array where they make one, as the rows of a Tuple of scalars do. Else the nest of the space."""
+    if isinstance(values, Mapping):
+        return _nested("actions", values)
+    try:
+        return _numbers("actions", values)
+    except ValueError:
+        if isinstance(values, tuple) or (
+            isinstance(values, list) and values and isinstance(values[0], tuple | Mapping)
+        ):
+            return _nested("actions", values)
+        raise
+
+
+def checked(episode: Episode, *, has_final: bool) -> Episode:
+    """A copy in arrays, or a ValueError that says what is wrong with the episode."""
+    episode = Episode(
+        _nested("observations", episode.observations),
+        None if episode.actions is None else _actions(episode.actions),
+        None if episode.rewards is None else _numbers("rewards", episode.rewards).astype(np.float64).ravel(),
+        None if episode.terminated is None else bool(episode.terminated),
+    )
+    steps = len(episode)
+    if steps < 1:
+        raise ValueError("it has no steps.")
+    for leaf in tf.nest.flatten(episode.observations):
+        if len(leaf) != steps + has_final:
+            raise ValueError(
+                f"it has {len(leaf)} observations for {steps} actions, but needs {steps + has_final}"
+                + (", the final one included." if has_final else ".")
+            )
+    if episode.rewards is not None and len(episode.rewards) != steps:
+        raise ValueError(f"it has {len(episode.rewards)} rewards for {steps} steps.")
+    return episode

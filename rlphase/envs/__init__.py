@@ -1,0 +1,1 @@
+"""Gymnasium envs: checking them, stepping them as batches, and playing whole episodes."""

@@ -1,1 +1,0 @@
-"""Where transitions come from, and where they are kept."""

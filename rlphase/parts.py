@@ -1,0 +1,36 @@
+"""The parts that agents are made of, for writing one of your own. docs/writing-an-agent.md shows how."""
+
+from rlphase.acting._actor import Actor
+from rlphase.acting._bounded_policies import DeterministicPolicy, SquashedGaussianPolicy
+from rlphase.acting._collector import Collector
+from rlphase.acting._distribution_policy import DistributionPolicy
+from rlphase.acting._policy import EpsilonGreedy, Policy
+from rlphase.agents._config import Config
+from rlphase.data._buffer import Buffer
+from rlphase.data._minibatch import Minibatch
+from rlphase.data._replay import ReplayBuffer
+from rlphase.data._rollout import Rollout
+from rlphase.data._rollout_buffer import RolloutBuffer
+from rlphase.data._transitions import Transitions
+from rlphase.networks._heads import LinearHead
+from rlphase.objectives._values import best_actions, of_actions
+
+__all__ = [
+    "Actor",
+    "Buffer",
+    "Collector",
+    "Config",
+    "DeterministicPolicy",
+    "DistributionPolicy",
+    "EpsilonGreedy",
+    "LinearHead",
+    "Minibatch",
+    "Policy",
+    "ReplayBuffer",
+    "Rollout",
+    "RolloutBuffer",
+    "SquashedGaussianPolicy",
+    "Transitions",
+    "best_actions",
+    "of_actions",
+]

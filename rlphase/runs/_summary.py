@@ -1,0 +1,41 @@
+"""What `summary` prints."""
+
+import math
+from collections.abc import Mapping, Sequence
+
+from rlphase.networks import Network
+from rlphase.networks._torsos import torso_name
+from rlphase.phase import PhaseContext
+from rlphase.runs._text import printable
+from rlphase.spaces import Observations, describe
+from rlphase.spaces._images import other_reading
+
+
+def summary(
+    title: str,
+    observations: Observations,
+    networks: Mapping[str, Network],
+    default_torsos: Sequence[str],
+    passes: Sequence[tuple[str, str, PhaseContext]],
+) -> str:
+    """`default_torsos` names the networks whose torso the agent chose by today's rule."""
+    seen = [("input", "read as", "default torso" if default_torsos else "")]
+    for leaf, image in zip(observations.leaves, observations.images):
+        torso = "dense layers" if image is None else f"{torso_name(image)}, on centred pixels"
+        seen.append((printable(leaf.name), str(image or describe(leaf.space)), torso if default_torsos else ""))
+    sizes = [("network", "weights", "torso")]
+    for name, network in networks.items():
+        weights = sum(math.prod(weight.shape) for weight in network.weights)
+        sizes.append((name, f"{weights:,}", "default" if name in default_torsos else "given"))
+    tables = [
+        seen,
+        sizes,
+        [("pass", "networks", "phase"), *[(name, which, repr(phase)) for name, which, phase in passes]],
+    ]
+    doubts = [f"The {leaf.name} {other}" for leaf in observations.leaves if (other := other_reading(leaf.space))]
+    return "\n\n".join([title, *map(_aligned, tables), *map(printable, doubts)])
+
+
+def _aligned(table: Sequence[Sequence[str]]) -> str:
+    widths = [max(map(len, column)) for column in zip(*table)]
+    return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in table)

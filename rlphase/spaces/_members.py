@@ -1,0 +1,193 @@
+"""The leaves of a space, and the checks on their members."""
+
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple, TypeAlias
+
+import numpy as np
+import tensorflow as tf
+from gymnasium import spaces
+
+from rlphase._types import Array, Nest, Space
+
+_LEAF_SPACES = (spaces.Box, spaces.Discrete, spaces.MultiDiscrete, spaces.MultiBinary)
+LARGEST_FLOAT = float(np.finfo(np.float32).max)
+_FIX = "Mend its source, or replace such values with a wrapper such as gymnasium.wrappers.TransformObservation."
+
+Leaves: TypeAlias = Sequence[Array]
+"""An observation, or a batch of them, as one array for each leaf of its space."""
+
+
+class BadRow(ValueError):
+    """A fault in one row of a batch, which whoever knows the rows can put a name to."""
+
+    def __init__(self, message: str, row: int = 0) -> None:
+        super().__init__(message)
+        self.row = row
+
+
+def refuse_old_gym(thing: object) -> None:
+    if any(kind.__module__.partition(".")[0] == "gym" for kind in type(thing).__mro__):
+        raise TypeError(
+            f"{type(thing).__name__} comes from the old `gym` package, and rlphase needs Gymnasium. "
+            "Use `import gymnasium as gym`, or convert the env with the `shimmy` package."
+        )
+
+
+def keys_of(space: spaces.Dict) -> list[Any]:
+    try:
+        return sorted(space.spaces)
+    except TypeError:
+        raise TypeError(f"The keys of a Dict space must be of one type, got {list(space.spaces)}.") from None
+
+
+def describe(space: Space) -> str:
+    """What an agent's networks depend on in a space, in words that do not change between releases."""
+    if isinstance(space, spaces.Dict):
+        return "Dict(" + ", ".join(f"{key}: {describe(space[key])}" for key in keys_of(space)) + ")"
+    if isinstance(space, spaces.Tuple):
+        return "Tuple(" + ", ".join(map(describe, space.spaces)) + ")"
+    if isinstance(space, spaces.Discrete):
+        return f"Discrete({space.n}, start={space.start})"
+    if isinstance(space, spaces.MultiDiscrete):
+        return f"MultiDiscrete({space.nvec.tolist()}, start={space.start.tolist()})"
+    return f"{type(space).__name__}({space.shape}, {space.dtype})"
+
+
+def choices(space: Any) -> tuple[np.ndarray, np.ndarray]:
+    """The first value and the number of values of each entry of a space of whole numbers."""
+    if isinstance(space, spaces.Discrete):
+        return np.asarray(space.start, np.int64), np.asarray(space.n, np.int64)
+    if isinstance(space, spaces.MultiDiscrete):
+        return space.start.astype(np.int64), space.nvec.astype(np.int64)
+    if isinstance(space, spaces.Box):
+        low, high = space.low.astype(np.int64), space.high.astype(np.int64)
+        return low, np.asarray(high - low + 1)
+    return np.zeros(space.shape, np.int64), np.full(space.shape, 2)
+
+
+def one_hot(indices: tf.Tensor, sizes: np.ndarray) -> tf.Tensor:
+    """`[B, sum(sizes)]`: the one-hot vectors of all entries, joined. An index out of range gives zeros."""
+    sizes = sizes.ravel()
+    indices = tf.cast(tf.reshape(indices, [-1, sizes.size]), tf.int32)
+    if (sizes == sizes[0]).all():
+        return tf.reshape(tf.one_hot(indices, int(sizes[0])), [-1, int(sizes.sum())])
+    entries = np.repeat(np.arange(sizes.size, dtype=np.int32), sizes)
+    values = np.concatenate([np.arange(size, dtype=np.int32) for size in sizes])
+    return tf.cast(tf.gather(indices, entries, axis=1) == values, tf.float32)
+
+
+class Leaf(NamedTuple):
+    """A part of a space that is no Dict or Tuple."""
+
+    path: tuple[Any, ...]
+    space: Any
+    name: str
+    """What errors call it."""
+
+    def member(self, value: Any, batch: tuple[int, ...]) -> np.ndarray:
+        """Copies `value` into the space's dtype, checking all but the bounds of a Box."""
+        space, array = self.space, np.asarray(value)
+        if array.shape != batch + space.shape or array.dtype.kind not in "biuf":
+            raise ValueError(
+                f"The {self.name} has shape {array.shape} and dtype {array.dtype}, but the space {describe(space)} "
+                f"needs numbers of shape {batch + space.shape}. Check that it comes from the agent's env."
+            )
+        if array.dtype.kind == "f":
+            self._check_finite(array, batch)
+        if not isinstance(space, spaces.Box):
+            start, sizes = choices(space)
+            self._require((array >= start) & (array < start + sizes) & (array % 1 == 0), array, batch)
+        member = array.astype(space.dtype)
+        if array.dtype != member.dtype and member.dtype.kind != "f":
+            self._require(member == array, array, batch)
+        return member
+
+    def _check_finite(self, array: np.ndarray, batch: tuple[int, ...]) -> None:
+        largest = 65504.0 if self.space.dtype == np.float16 else LARGEST_FLOAT
+        narrow = array.itemsize <= min(4, self.space.dtype.itemsize)
+        good = np.isfinite(array) if narrow else np.abs(array) <= np.float64(largest)
+        if np.count_nonzero(good) < array.size:
+            row, values = _first_fault(good, array, batch)
+            fault = f"a number beyond ±{largest:.3g}" if np.isfinite(values).all() else "NaN or infinity"
+            raise BadRow(f"The {self.name} holds {fault}: {values}. {_FIX}", row)
+
+    def _require(self, inside: np.ndarray, array: np.ndarray, batch: tuple[int, ...]) -> None:
+        if not inside.all():
+            row, values = _first_fault(inside, array, batch)
+            raise BadRow(
+                f"The {self.name} {values} lies outside the space {describe(self.space)}. Check its source.", row
+            )
+
+
+def _first_fault(good: np.ndarray, array: np.ndarray, batch: tuple[int, ...]) -> tuple[int, np.ndarray]:
+    if not batch:
+        return 0, array
+    row = int(np.argwhere(~good)[0, 0])
+    return row, array[row]
+
+
+class Structure:
+    """The nest of a space: how a member comes apart into leaves, and goes together again.
+
+    Args:
+        noun: what a member is called.
+        left_out: the path of an entry that is no leaf.
+    """
+
+    def __init__(self, space: Space, noun: str, left_out: tuple[str, ...] | None = None) -> None:
+        self._space, self._noun, self._left_out = space, noun, left_out
+        self.leaves = list(self._walk(space, ()))
+        if not self.leaves or not all(np.prod(leaf.space.shape) for leaf in self.leaves):
+            raise ValueError(f"The {noun} space {space} has a part that holds nothing. Leave that part out.")
+
+    def _entries(self, space: Space, path: tuple[Any, ...]) -> list[tuple[Any, Space]]:
+        if isinstance(space, spaces.Dict):
+            return [(key, space[key]) for key in keys_of(space) if (*path, key) != self._left_out]
+        assert isinstance(space, spaces.Tuple)
+        return list(enumerate(space.spaces))
+
+    def _walk(self, space: Space, path: tuple[Any, ...]) -> Iterator[Leaf]:
+        if isinstance(space, spaces.Dict | spaces.Tuple):
+            for key, entry in self._entries(space, path):
+                yield from self._walk(entry, (*path, key))
+        elif isinstance(space, _LEAF_SPACES):
+            yield Leaf(path, space, self._noun + "".join(f"[{key!r}]" for key in path))
+        else:
+            refuse_old_gym(space)
+            title = self._noun.capitalize()
+            raise TypeError(
+                f"{title}s must be Box, Discrete, MultiDiscrete or MultiBinary, or a Dict or Tuple of "
+                f"those; got {space!r}. Pass `env.{self._noun}_space`, after converting it with a wrapper "
+                f"such as gymnasium.wrappers.Transform{title}."
+            )
+
+    def pick(self, member: Nest) -> list[Any]:
+        """The leaves of a member, unchecked."""
+        values = []
+        for leaf in self.leaves:
+            value = member
+            try:
+                for key in leaf.path:
+                    value = value[key]
+            except (KeyError, IndexError, TypeError):
+                raise ValueError(f"There is no {leaf.name}, which {describe(self._space)} has.") from None
+            values.append(value)
+        return values
+
+    def split(self, member: Nest, batch: tuple[int, ...] = ()) -> list[np.ndarray]:
+        """Checked copies of the leaves of a member, or of a batch of them."""
+        return [leaf.member(value, batch) for leaf, value in zip(self.leaves, self.pick(member))]
+
+    def nest(self, values: Sequence[Any]) -> Nest:
+        """The inverse of `pick`."""
+        if not self.leaves[0].path:
+            return values[0]
+        queue = iter(values)
+
+        def build(space: Space, path: tuple[Any, ...]) -> Nest:
+            if not isinstance(space, spaces.Dict | spaces.Tuple):
+                return next(queue)
+            entries = {key: build(entry, (*path, key)) for key, entry in self._entries(space, path)}
+            return entries if isinstance(space, spaces.Dict) else tuple(entries.values())
+
+        return build(self._space, ())
