@@ -495,9 +495,14 @@ class Agent(Generic[ConfigT]):
         with built_as_of(agents, checkpoint["defaults"]), HeldSignals(signal.SIGINT):
             _checkpoints.restore(self.registry, checkpoint, path)
 
-    def export(self, path: PathLike) -> None:
-        """Writes the EVAL policy as a SavedModel, with `initial_state(batch_size)` and `act(observation, state)`."""
-        export(self.actor, path)
+    def export(self, path: PathLike, *, format: str = "saved_model") -> None:
+        """Writes the EVAL policy, with its preprocessing and state, for a runtime that has no rlphase.
+
+        Args:
+            path: a folder for a SavedModel, and else a file. If the export fails, what is there stays.
+            format: "saved_model", "litert" or "onnx".
+        """
+        export(self.actor, path, format)
 
     def summary(self) -> None:
         """Prints how the observations are read, the networks, and the phase of each forward pass."""

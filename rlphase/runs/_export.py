@@ -9,7 +9,9 @@ from rlphase.acting._actor import Actor
 from rlphase.spaces import MASK
 
 
-def export(actor: Actor, path: PathLike) -> None:
+def export(actor: Actor, path: PathLike, format: str) -> None:
+    if format != "saved_model":
+        raise ValueError(f'format must be "saved_model", got {format!r}.')
     observations, actions = actor.preprocessor.observations, actor.preprocessor.actions
 
     def batched(entry: Any) -> tf.TensorSpec:
