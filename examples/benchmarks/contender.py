@@ -9,7 +9,6 @@ import time
 
 os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
 
-import gymnasium as gym
 from workloads import PLAIN_DQN, WORKLOADS
 
 WARMUP = 128
@@ -17,7 +16,7 @@ WARMUP = 128
 
 def ours(rlphase, work):
     single = work.make_env()
-    env = single if work.envs == 1 else gym.vector.SyncVectorEnv([work.make_env] * work.envs, autoreset_mode="SameStep")
+    env = single if work.envs == 1 else work.make_vector_env()
     arguments = {"torso": (lambda: rlphase.networks.MLP(work.layers)) if work.layers else None, "seed": 0}
     settings = {"batch_size": work.batch_size, "train_every": work.train_every}
     replay = {"updates_per_train": work.updates, "warmup_steps": WARMUP, "replay_capacity": work.capacity}
@@ -32,6 +31,33 @@ def ours(rlphase, work):
     return lambda steps: agent.train(env, steps, progress=False)
 
 
+def as_vec_env(env):
+    """Gymnasium's vector env for the peers, at the least cost: the steps that it spends on resets count for them."""
+    from stable_baselines3.common.vec_env import VecEnv
+
+    class Adapter(VecEnv):
+        def reset(self):
+            return env.reset(seed=0)[0]
+
+        def step_async(self, actions):
+            self.actions = actions
+
+        def step_wait(self):
+            observations, rewards, terminated, truncated, _ = env.step(self.actions)
+            return observations, rewards, terminated | truncated, infos
+
+        def get_attr(self, name, indices=None):
+            return [None] * env.num_envs
+
+        def env_is_wrapped(self, kind, indices=None):
+            return [False] * env.num_envs
+
+        close = set_attr = env_method = lambda *_: None
+
+    infos = [{} for _ in range(env.num_envs)]
+    return Adapter(env.num_envs, env.single_observation_space, env.single_action_space)
+
+
 def theirs(library, work):
     from stable_baselines3.common.vec_env import DummyVecEnv
 
@@ -44,8 +70,9 @@ def theirs(library, work):
     if work.algorithm == "dqn":
         arguments |= {"exploration_initial_eps": 0.05, "exploration_final_eps": 0.05}
     if not work.layers:
-        del arguments["policy_kwargs"]
-    env = DummyVecEnv([work.make_env] * work.envs)
+        # Like ours by default, the actor and the critic each have a torso.
+        arguments["policy_kwargs"] = {"share_features_extractor": False} if work.algorithm == "ppo" else {}
+    env = as_vec_env(work.make_vector_env()) if work.vectorized else DummyVecEnv([work.make_env] * work.envs)
     model = getattr(library, work.algorithm.upper())("MlpPolicy" if work.layers else "CnnPolicy", env, **arguments)
     return lambda steps: model.learn(steps, reset_num_timesteps=False)
 

@@ -9,6 +9,7 @@ Each library lives in a process of its own, which waits while another is timed.
 import argparse
 import contextlib
 import json
+import os
 import statistics
 import subprocess
 import sys
@@ -20,9 +21,12 @@ CONTENDERS = ("rlphase", "sb3-1-thread", "sb3-all-threads", "sbx")
 
 
 class Contender:
-    def __init__(self, python, library):
+    def __init__(self, python, library, checkout=None):
+        environment = os.environ | ({"PYTHONPATH": checkout} if checkout else {})
         command = [python, str(Path(__file__).with_name("contender.py")), library]
-        self.process = subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True)
+        self.process = subprocess.Popen(
+            command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True, env=environment
+        )
         self.imported = self.ask("import")["seconds"]
 
     def ask(self, request):
@@ -37,6 +41,8 @@ class Contender:
 
 def measure(name, contenders, rounds):
     """For each library: median steps per second, start-up seconds and peak megabytes."""
+    if not WORKLOADS[name].layers:  # SBX has no convolutional PPO, and its DQN is ten times slower on frames.
+        contenders = {library: each for library, each in contenders.items() if library != "sbx"}
     started = {library: contender.ask(name) for library, contender in contenders.items()}
     timings = {library: [] for library in contenders}
     for _ in range(rounds):
@@ -56,6 +62,7 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("workloads", nargs="*", default=list(WORKLOADS), help=" ".join(WORKLOADS))
     parser.add_argument("--peers", help="the Python of the peers' environment; without it, rlphase runs alone")
+    parser.add_argument("--before", metavar="CHECKOUT", help="also time the rlphase of another checkout")
     parser.add_argument("--rounds", type=int, default=7)
     args = parser.parse_args()
     if unknown := set(args.workloads) - set(WORKLOADS):
@@ -67,6 +74,9 @@ def main():
             )
             for library in (CONTENDERS if args.peers else CONTENDERS[:1])
         }
+        if args.before:
+            before = Contender(sys.executable, "rlphase", os.path.abspath(args.before))
+            contenders["before"] = stack.enter_context(contextlib.closing(before))
         print(
             "| workload | rlphase | SB3 | SBX | times the faster peer | start-up, s | peak memory so far, MB |\n"
             + "|---" * 7
@@ -79,6 +89,8 @@ def main():
             speeds, starts, memories = ([f"{c[index]:,.0f}" if c else "-" for c in columns] for index in range(3))
             peers = [column[0] for column in columns[1:] if column]
             ratio = f"{columns[0][0] / max(peers):.2f}" if peers else "-"
+            if args.before:
+                ratio += f" ({columns[0][0] / found['before'][0]:.2f} times before)"
             print("|", " | ".join([name, *speeds, ratio, " / ".join(starts), " / ".join(memories)]), "|", flush=True)
 
 

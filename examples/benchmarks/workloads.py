@@ -10,7 +10,7 @@ import numpy as np
 class Workload:
     algorithm: str
     layers: tuple[int, ...]
-    """The widths of a ReLU network; empty for the convolutional one of Mnih et al."""
+    """The widths of a ReLU network; empty for each library's default, the convolutional one of Mnih et al."""
     batch_size: int
     train_every: int
     updates: int
@@ -19,6 +19,13 @@ class Workload:
     """Timed in each round."""
     envs: int = 1
     capacity: int = 20_000
+    vectorized: bool = False
+    """Whether the envs are Gymnasium's own vector CartPole, which steps them all in NumPy."""
+
+    def make_vector_env(self):
+        if self.vectorized:
+            return gym.make_vec("CartPole-v1", self.envs, vectorization_mode="vector_entry_point")
+        return gym.vector.SyncVectorEnv([self.make_env] * self.envs, autoreset_mode="SameStep")
 
     def make_env(self):
         return gym.make("Pendulum-v1" if self.algorithm == "sac" else "CartPole-v1") if self.layers else Frames()
@@ -51,6 +58,10 @@ WORKLOADS = {
     "burst": Workload("dqn", (256, 256), 64, 256, 128, steps=4096),
     "16-envs": Workload("dqn", (64, 64), 128, 16, 1, steps=16_000, envs=16),
     "frames": Workload("dqn", (), 32, 4, 1, steps=100, capacity=1000),
+    "dqn-frames": Workload("dqn", (), 32, 16, 4, steps=96, capacity=1000),
+    "dqn-256": Workload("dqn", (64, 64), 256, 256, 1, steps=102_400, envs=256, capacity=100_000, vectorized=True),
     "ppo": Workload("ppo", (64, 64), 256, 1024, 4, steps=20_480, envs=8),
+    "ppo-frames": Workload("ppo", (), 128, 256, 4, steps=256, envs=8),
+    "ppo-256": Workload("ppo", (64, 64), 1024, 8192, 4, steps=81_920, envs=256, vectorized=True),
     "sac": Workload("sac", (256, 256), 256, 1, 1, steps=300),
 }
