@@ -207,6 +207,11 @@ def seeded(seed: int) -> Iterator[None]:
                 keras_2_source.generator = generator
 
 
+def restart_from(seed: int) -> None:
+    """Inside `seeded`, makes the layers that follow draw what the first ones drew."""
+    random.seed(seed)
+
+
 def portable_uniform(shape: Any, seed: tf.Tensor) -> tf.Tensor:
     """Eager mode's `stateless_uniform`, in every mode. XLA draws the same bits, but makes other floats of them."""
     bits = tf.random.stateless_uniform(shape, seed, None, None, tf.uint32, alg="philox")

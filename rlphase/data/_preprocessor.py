@@ -7,13 +7,12 @@ import tensorflow as tf
 from gymnasium import spaces
 
 from rlphase import _stored
-from rlphase._compiled import fold_time
 from rlphase._defaults import Defaults
 from rlphase._types import Nest, Space
 from rlphase.data._normalizer import Normalizer
 from rlphase.data._transitions import Transitions
 from rlphase.networks import Network
-from rlphase.networks._audit import ROWS, pair
+from rlphase.networks._forms import Examples, Form
 from rlphase.spaces import Actions, Leaves, Observations
 
 
@@ -23,6 +22,7 @@ class Preprocessor:
     Attributes:
         padding: for each leaf, the frame that stands for those before the start of an episode.
         masked: whether any transition has had a mask.
+        forms: how each network takes its inputs.
     """
 
     def __init__(
@@ -38,33 +38,35 @@ class Preprocessor:
         self.observations, self.actions = Observations(observation_space), Actions(action_space, defaults)
         self.frame_stack, self.masked = frame_stack, self.observations.has_mask
         self.normalizer = Normalizer(self.observations, normalize, defaults)
+        self.forms: dict[Network | None, Form] = {}
         self.padding = [np.zeros(space.shape, space.dtype) for space in self.observations.spaces]
         for frame, space in zip(self.padding, self.observations.spaces):
             if frame_stack > 1 and isinstance(space, spaces.Discrete | spaces.MultiDiscrete) and defaults.at_least(2):
                 frame[...] = np.subtract(space.start, 1, dtype=np.int64).astype(space.dtype)  # Its one-hot is zeros.
 
     def features(self, leaves: Leaves) -> Nest:
-        """What networks see of `[B, ...]` leaves, or of `[B, frames, ...]` if frames are stacked."""
-        if self.frame_stack == 1:
-            return self.observations.nest(self.observations.features(leaves, self.normalizer.scale))
-        stacks = []
-        for frames in self.observations.features(fold_time(leaves), self.normalizer.scale):
-            frames = tf.reshape(frames, [-1, self.frame_stack, *frames.shape[1:]])
-            grey = frames.shape.rank == 4  # `[H, W]` frames become the channels.
-            stacks.append(tf.transpose(frames, [0, 2, 3, 1]) if grey else tf.concat(tf.unstack(frames, axis=1), -1))
-        return self.observations.nest(stacks)
+        """What the agent's first network sees of `[B, ...]` leaves, or of `[B, frames, ...]` if frames are stacked."""
+        return self.inputs(next(iter(self.forms), None), leaves)
 
     def inputs(self, network: Network | None, leaves: Leaves, beside: Nest = None) -> Nest:
         """What `network` takes for these observations and, if it judges steps, the features `beside` them."""
-        features = self.features(leaves)
-        return features if beside is None else pair(features, beside)
+        form, observations = self.forms.get(network, Form()), self.observations
+        features = observations.nest(observations.features(leaves, self.normalizer.scale, form.ids, self.frame_stack))
+        return features if beside is None else form.arrange(features, beside, self.actions)
+
+    def examples(self, beside: str | None = None) -> Examples:
+        """Inputs to build and audit networks on, with "actions" or "next_observations" beside them, or nothing."""
+        return Examples(
+            self.observations,
+            self.actions if beside == "actions" else None,
+            following=beside == "next_observations",
+            scale=self.normalizer.scale,
+            frames=self.frame_stack,
+        )
 
     def example(self) -> list[tf.Tensor]:
-        """Leaves to build and audit networks on."""
-        leaves = self.observations.sample(np.random.default_rng(0), ROWS * self.frame_stack)
-        if self.frame_stack > 1:
-            leaves = [leaf.reshape(ROWS, self.frame_stack, *leaf.shape[1:]) for leaf in leaves]
-        return [tf.constant(leaf) for leaf in leaves]
+        """The leaves of a few plausible observations."""
+        return [tf.constant(leaf) for leaf in self.examples().leaves]
 
     def add(self, transitions: Transitions) -> None:
         self.normalizer.add(transitions.observations)

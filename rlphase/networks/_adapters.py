@@ -27,9 +27,20 @@ def as_network(source: Any) -> Network:
     """
     if isinstance(source, Network):
         return source
-    network = _adapter(source)
+    return made_from(source, _adapter(source))
+
+
+def made_from(source: Any, network: Network) -> Network:
+    """The network, for which `unwrap` will give `source`."""
     _sources[network] = source
     return network
+
+
+def in_order(source: Any) -> list[Any]:
+    """What runs in a row, with lists and plain Sequential models taken apart."""
+    if isinstance(source, keras.Sequential) and not _recurrent.overrides(source, "call", "__call__"):
+        source = source.layers
+    return [entry for part in source for entry in in_order(part)] if isinstance(source, list | tuple) else [source]
 
 
 def unwrap(network: Network, *, name: str | None = None) -> Any:
@@ -51,9 +62,7 @@ def unwrap(network: Network, *, name: str | None = None) -> Any:
 
 def followed_by(network: Network, head: Network) -> Network:
     """The two in a row, which `unwrap` takes for the first."""
-    chain = Chain([network, head])
-    _sources[chain] = unwrap(network)
-    return chain
+    return made_from(unwrap(network), Chain([network, head]))
 
 
 def _adapter(source: Any) -> Network:

@@ -3,6 +3,7 @@
 import contextlib
 import dataclasses
 import sys
+import types
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -11,16 +12,16 @@ import numpy as np
 import tensorflow as tf
 
 from rlphase import _stack
+from rlphase._defaults import Defaults
 from rlphase.networks import _scope
-from rlphase.networks._adapters import as_network
-from rlphase.networks._flags import describe_layer, keeps_statistics
+from rlphase.networks._fitting import fit
+from rlphase.networks._flags import describe_layer, keeps_statistics, parameters
+from rlphase.networks._forms import ROWS, Examples
 from rlphase.networks._hidden import constant_weights
 from rlphase.networks._network import Network, has_run, has_state, penalties
 from rlphase.networks._recurrent import CustomRNN
 from rlphase.phase import EVAL, EXPLORE, TRAIN, PhaseContext
 from rlphase.spaces import Actions, Observations
-
-ROWS = 6
 
 
 @dataclasses.dataclass(frozen=True)
@@ -42,25 +43,15 @@ def audit(factory: Callable[[], Any], observation_space: Any, action_space: Any 
 
     With `action_space`, the network is given observation and action, as a critic or discriminator is.
     """
-    observations, generator = Observations(observation_space), np.random.default_rng(0)
-    inputs = observations.nest(observations.features(observations.sample(generator, ROWS)))
-    if action_space is not None:
-        actions = Actions(action_space)
-        inputs = pair(inputs, actions.features(actions.sample(generator, ROWS)))
+    examples = Examples(Observations(observation_space), None if action_space is None else Actions(action_space))
     check_factory("factory", factory)
     with _stack.seeded(0):
-        source = factory()
         try:
-            faults, doubts = inspect_network(as_network(source), inputs)
+            fitted = fit(factory, None, examples, Defaults())
+            faults, doubts = inspect_network(fitted.network, fitted.inputs)
         except ValueError as refusal:
-            return Report((str(refusal),))
-    return Report((*faults, *doubts))
-
-
-def pair(first: Any, second: Any) -> Any:
-    """Two inputs for one network: joined if both are flat, else as a pair."""
-    flat = all(tf.is_tensor(part) and part.shape.rank == 2 for part in (first, second))
-    return tf.concat([first, second], axis=1) if flat else (first, second)
+            return Report(("\n".join([str(refusal), *getattr(refusal, "__notes__", ())]),))
+    return Report((*faults, *fitted.doubts, *doubts))
 
 
 def check_factory(name: str, factory: Any) -> None:
@@ -87,12 +78,12 @@ def inspect_network(network: Network, inputs: Any) -> tuple[list[str], list[str]
             *_steps(network),
         ]
         before = _values(network)
-        with _graphs_noted() as graphs:
+        with _graphs_noted() as graphs, _bare_calls_noted() as bare_calls:
             untracked, unreached = _gradients(network, inputs)
         faults += untracked + _lasting_writes(network, before)
         if graphs:
             faults += _layers_in_graphs(network, inputs, graphs[0])
-        return faults, unreached + _unrepeatable_noise(network, inputs) + _fixed_modes(network, graphs)
+        return faults, unreached + _unrepeatable_noise(network, inputs) + _fixed_modes(network, graphs) + bare_calls
 
 
 @contextlib.contextmanager
@@ -171,6 +162,41 @@ def _graphs_noted() -> Iterator[list[str]]:
 
     with _stack.intercepted(_stack.ConcreteFunction, "__call__", note):
         yield names
+
+
+@contextlib.contextmanager
+def _bare_calls_noted() -> Iterator[list[str]]:
+    """Gives a doubt for each layer whose `call` runs without the phase. No hook of Keras' sees such a call."""
+    doubts: list[str] = []
+    ran: dict[int, Any] = {}
+    in_phase: set[int] = set()
+
+    def note(frame: types.FrameType, event: str, _: Any) -> None:
+        if event == "call" and frame.f_code.co_name == "call" and _needs_flag(layer := frame.f_locals.get("self")):
+            ran[id(layer)] = layer
+
+    if sys.getprofile() is not None:  # A profiler could not be put back.
+        yield doubts
+        return
+    sys.setprofile(note)
+    try:
+        with _scope.observed(lambda layer, _: in_phase.add(id(layer))):
+            yield doubts
+    finally:
+        sys.setprofile(None)
+    doubts += [
+        f"{describe_layer(layer)} is run through its `call` method, where no phase reaches it. Write `layer(x)` in "
+        "place of `layer.call(x)`."
+        for key, layer in ran.items()
+        if key not in in_phase
+    ]
+
+
+def _needs_flag(layer: Any) -> bool:
+    if not isinstance(layer, keras.layers.Layer) or isinstance(layer, Network):
+        return False
+    only_passes_it_on = isinstance(layer, keras.Model) and _stack.is_stock(type(layer))
+    return not only_passes_it_on and bool(parameters(type(layer)) & {"phase", "training"})
 
 
 def _layers_in_graphs(network: Network, inputs: Any, graph: str) -> list[str]:

@@ -87,6 +87,10 @@ class NestMap(Composite):
         return join([run(index, inputs[key]) for index, key in enumerate(self._keys)], batch_axes=1 + time_axes)
 
 
+def branch_keys(nest_map: NestMap) -> tuple[Any, ...]:
+    return nest_map._keys
+
+
 class NoisyDense(keras.layers.Layer):
     """A Dense layer with learned, factorised Gaussian noise on its weights (Fortunato et al., 2018).
 

@@ -7,10 +7,11 @@ import numpy as np
 import tensorflow as tf
 
 from rlphase import _stack
+from rlphase._defaults import Defaults
 from rlphase._types import Factory
-from rlphase.networks._adapters import as_network, followed_by
 from rlphase.networks._audit import check_factory, inspect_network
-from rlphase.networks._heads import Float32
+from rlphase.networks._fitting import Fitted, fit, torso_of
+from rlphase.networks._forms import Examples, Form
 from rlphase.networks._hidden import adopt_constants, constant_weights, has_hidden_layers
 from rlphase.networks._network import Network
 from rlphase.phase import EVAL, TRAIN
@@ -28,34 +29,36 @@ class Builder:
         return int(self._generator.integers(2**31))
 
     def build(
-        self, name: str, factory: Factory, inputs: Any, head: Factory | None = None, *, audit: bool = True
-    ) -> Network:
+        self,
+        name: str,
+        factory: Factory,
+        head: Factory | None,
+        examples: Examples,
+        defaults: Defaults,
+        form: Form | None,
+    ) -> Fitted:
+        """Finds the form of a network's inputs and audits it, unless an earlier call of the factory gave `form`."""
         seed = self.seed()
+
+        def from_the_seed() -> Any:
+            _stack.restart_from(seed)  # The weights do not depend on how many forms were tried.
+            return factory()
+
         with _stack.seeded(seed):
-            network = _assemble(factory, head, inputs)
-            faults, doubts = inspect_network(network, inputs) if audit else ([], [])
-            if not audit and any(map(has_hidden_layers, self.networks.values())):
+            fitted = fit(from_the_seed, head, examples, defaults, form)
+            network, inputs = fitted.network, fitted.inputs
+            faults, doubts = inspect_network(network, inputs) if form is None else ([], [])
+            if form is not None and any(map(has_hidden_layers, self.networks.values())):
                 inspect_network(network, inputs)  # A hidden layer may run in one phase alone, and is found only there.
-        if constant_weights(network) and _constants_vary(network, factory, inputs, seed + 1):
+        if constant_weights(network) and _constants_vary(fitted, factory, seed + 1):
             adopt_constants(network)
         self._claim(name, network)
         if faults:
             raise ValueError(f"The {name} network would not train correctly:\n- " + "\n- ".join(faults))
-        for doubt in doubts:
+        for doubt in (*fitted.doubts, *doubts):
             warnings.warn(f"In the {name} network, {doubt}", stacklevel=4)
         self.networks[name] = network
-        return network
-
-    def build_target(self, name: str, source: Network, factory: Factory, inputs: Any, head: Factory | None) -> Network:
-        target = self.build(name, factory, inputs, head, audit=False)
-        shapes, expected = ([tuple(weight.shape) for weight in net.weights] for net in (target, source))
-        if shapes != expected:
-            raise ValueError(
-                f"The factory made weights of shapes {expected} and then {shapes}. It must make the same "
-                "architecture each time it is called."
-            )
-        target.set_weights(source.get_weights())
-        return target
+        return fitted
 
     def _claim(self, name: str, network: Network) -> None:
         for weight in network.weights:
@@ -68,23 +71,22 @@ class Builder:
                 )
 
 
-def _assemble(factory: Factory, head: Factory | None, inputs: Any) -> Network:
-    network = as_network(factory())
-    if head is not None:
-        network = followed_by(network, as_network(head()))
-    outputs, _ = network(inputs, phase=EVAL)
-    if tf.is_tensor(outputs) and outputs.dtype in (tf.float16, tf.bfloat16):
-        network = followed_by(network, Float32())
-        network(inputs, phase=EVAL)
-    return network
+def copy_weights(source: Network, target: Network) -> None:
+    shapes, expected = ([tuple(weight.shape) for weight in net.weights] for net in (target, source))
+    if shapes != expected:
+        raise ValueError(
+            f"The factory made weights of shapes {expected} and then {shapes}. It must make the same "
+            "architecture each time it is called."
+        )
+    target.set_weights(source.get_weights())
 
 
-def _constants_vary(network: Network, factory: Factory, inputs: Any, seed: int) -> bool:
+def _constants_vary(fitted: Fitted, factory: Factory, seed: int) -> bool:
     """Whether the frozen layers hidden in a network are drawn at random, so that they must be copied and saved."""
     with _stack.seeded(seed):
-        other = as_network(factory())
-        other(inputs, phase=TRAIN.probe())
-    pairs = zip(constant_weights(network), constant_weights(other))
+        other = torso_of(factory(), fitted.form)
+        other(fitted.inputs, phase=TRAIN.probe())
+    pairs = zip(constant_weights(fitted.network), constant_weights(other))
     return not all(np.array_equal(one.numpy(), another.numpy()) for one, another in pairs)
 
 

@@ -23,6 +23,8 @@ from rlphase.networks._flags import call_with_flags, describe_layer, keeps_stati
 from rlphase.phase import PhaseContext
 
 Observer = Callable[[Any, Any], None]
+_NOT_AT_THE_ROOT = ("_", "-", ">")
+"""A graph takes a name that starts with one of these only inside another. Keras names layers after their class."""
 
 
 @dataclasses.dataclass
@@ -128,6 +130,9 @@ def _on_layer_call(method: Callable[..., Any], layer: Any, /, *args: Any, **kwar
     _wrap(layer, scope, unknown=True)
     if scope.before_call is not None and args:
         scope.before_call(layer, args[0])
+    if layer.name.startswith(_NOT_AT_THE_ROOT) and not tf.executing_eagerly():
+        with tf.name_scope("layer"):
+            return method(layer, *args, **kwargs)
     return method(layer, *args, **kwargs)
 
 

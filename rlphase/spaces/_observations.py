@@ -1,8 +1,8 @@
 """Observations as arrays, and as the features that a network sees."""
 
 import math
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Mapping
+from typing import Any, TypeAlias
 
 import numpy as np
 import tensorflow as tf
@@ -14,6 +14,10 @@ from rlphase.spaces._members import Leaves, Structure, choices, one_hot
 
 MASK = "action_mask"
 _WIDEST_SAMPLE = 2**20
+
+Shape: TypeAlias = tuple[int, ...]
+Scale: TypeAlias = Callable[[int, tf.Tensor], tf.Tensor]
+"""Normalises the values of the Box with an index."""
 
 
 class Observations(Structure):
@@ -31,20 +35,33 @@ class Observations(Structure):
         self.images = [image_in(leaf) for leaf in self.spaces]
         self.has_mask = isinstance(space, spaces.Dict) and MASK in space.spaces
 
-    def features(self, leaves: Leaves, scale: Callable[[int, tf.Tensor], tf.Tensor] | None = None) -> list[tf.Tensor]:
-        """Float32 tensors `[B, ...]`. `scale(index, values)` normalises each Box."""
+    def features(
+        self, leaves: Leaves, scale: Scale | None = None, ids: Mapping[int, Shape] | None = None, frames: int = 1
+    ) -> list[tf.Tensor]:
+        """Float32 tensors `[B, ...]`, of leaves `[B, ...]`, or `[B, frames, ...]` if there are several frames.
+
+        The choices whose indices are in `ids` come as int32 ids, with the shape that it gives after the batch axis.
+        """
         features = []
         for index, (leaf, space) in enumerate(zip(leaves, self.spaces)):
-            if isinstance(space, spaces.Box):
-                values = tf.cast(leaf, tf.float32)
-                values = values if scale is None else scale(index, values)
-                features.append(values if space.shape else values[:, None])
-            elif isinstance(space, spaces.MultiBinary):
-                features.append(tf.reshape(tf.cast(leaf, tf.float32), [-1, math.prod(space.shape)]))
+            if ids and index in ids:
+                features.append(tf.reshape(_ids(leaf, space, frames), [-1, *ids[index]]))
+            elif frames == 1:
+                features.append(self._of_frame(index, leaf, scale))
             else:
-                start, sizes = choices(space)
-                features.append(one_hot(tf.cast(leaf, tf.int64) - start, sizes))
+                features.append(_stacked(self._of_frame(index, tf.reshape(leaf, [-1, *space.shape]), scale), frames))
         return features
+
+    def _of_frame(self, index: int, leaf: tf.Tensor, scale: Scale | None) -> tf.Tensor:
+        space = self.spaces[index]
+        if isinstance(space, spaces.Box):
+            values = tf.cast(leaf, tf.float32)
+            values = values if scale is None else scale(index, values)
+            return values if space.shape else values[:, None]
+        if isinstance(space, spaces.MultiBinary):
+            return tf.reshape(tf.cast(leaf, tf.float32), [-1, math.prod(space.shape)])
+        start, sizes = choices(space)
+        return one_hot(tf.cast(leaf, tf.int64) - start, sizes)
 
     def sample(self, generator: np.random.Generator, rows: int) -> list[np.ndarray]:
         """Leaves of plausible observations, drawn without touching the space's own generator."""
@@ -63,6 +80,28 @@ class Observations(Structure):
                 values = np.clip(generator.normal(size=shape), *_bounds(space))
             leaves.append(values.astype(space.dtype))
         return leaves
+
+
+def _stacked(features: tf.Tensor, frames: int) -> tf.Tensor:
+    """Joins the frames of `[B * frames, ...]` along the last axis."""
+    stacks = tf.reshape(features, [-1, frames, *features.shape[1:]])
+    grey = stacks.shape.rank == 4  # `[H, W]` frames become the channels.
+    return tf.transpose(stacks, [0, 2, 3, 1]) if grey else tf.concat(tf.unstack(stacks, axis=1), -1)
+
+
+def _ids(leaf: tf.Tensor, space: Space, frames: int) -> tf.Tensor:
+    """Choices, counted from 0. No id stands for a frame before the episode, so the first one is repeated there."""
+    start, sizes = choices(space)
+    ids = tf.cast(leaf, tf.int64) - start
+    inside = tf.clip_by_value(ids, np.zeros_like(sizes), sizes - 1)  # Padding lies outside the space.
+    if frames == 1:
+        return tf.cast(inside, tf.int32)
+    is_padding = tf.reduce_any(tf.reshape(ids != inside, [-1, frames, sizes.size]), axis=2)
+    stack = tf.unstack(tf.cast(inside, tf.int32), frames, axis=1)
+    for frame in reversed(range(frames - 1)):
+        rows = tf.reshape(is_padding[:, frame], [-1] + [1] * sizes.ndim)
+        stack[frame] = tf.where(rows, stack[frame + 1], stack[frame])
+    return tf.concat(stack, axis=-1) if sizes.ndim else tf.stack(stack, axis=-1)
 
 
 def _bounds(space: spaces.Box) -> tuple[np.ndarray, np.ndarray]:

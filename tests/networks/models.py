@@ -8,6 +8,7 @@ import numpy as np
 import tensorflow as tf
 
 import rlphase
+from rlphase.networks import NestMap
 from tests.kit import layers
 
 X = np.random.default_rng(0).normal(size=(16, 3)).astype(np.float32)
@@ -144,4 +145,72 @@ KINDS = {
     "before explicit state": with_explicit_state,
     "before a subclassed RNN": lambda layer: [layer, Doubling(2)],
     "in a recurrent Sequential": lambda layer: keras.Sequential([layer, layers.LSTM(2)]),
+}
+
+
+class Written(keras.Model):
+    """A subclassed model, whose `call` is `function(inputs, *parts)`."""
+
+    def __init__(self, function, *parts):
+        super().__init__()
+        self.function, self.parts = function, list(parts)
+
+    def call(self, inputs):
+        return self.function(inputs, *self.parts)
+
+
+def on_ids(embedding, layer, shape=(), dtype="int32"):
+    ids = keras.Input(shape, dtype=dtype)
+    return keras.Model(ids, layer(layers.Flatten()(embedding(ids))))
+
+
+def hidden_embedding(embedding, layer):
+    embedding(np.zeros(1, np.int32))
+    return [Through(embedding), layer]
+
+
+# Each takes a Discrete observation through `embedding`, and then through `layer`.
+EMBEDDING_KINDS = {
+    "list": lambda embedding, layer: [embedding, layer],
+    "Sequential": lambda embedding, layer: keras.Sequential([embedding, layers.Flatten(), layer]),
+    "Sequential with an Input": lambda embedding, layer: keras.Sequential(
+        [keras.Input((1,)), embedding, layers.Flatten(), layer]
+    ),
+    "Functional on a scalar": on_ids,
+    "Functional on a float scalar": functools.partial(on_ids, dtype="float32"),
+    "Functional on a column": functools.partial(on_ids, shape=(1,), dtype="int64"),
+    "Functional on a float column": functools.partial(on_ids, shape=(1,), dtype="float32"),
+    "subclassed": functools.partial(Written, lambda x, embedding, layer: layer(embedding(x))),
+    "subclassed, squeezing": functools.partial(Written, lambda x, embedding, layer: layer(embedding(tf.squeeze(x, 1)))),
+    "subclassed, indexing": functools.partial(Written, lambda x, embedding, layer: layer(embedding(x)[:, 0, :])),
+    "hidden": hidden_embedding,
+    "own argmax": functools.partial(Written, lambda x, embedding, layer: layer(embedding(tf.argmax(x, axis=-1)))),
+}
+
+
+def on_a_pair(layer, pack=lambda observation, action: [observation, action]):
+    observation, action = keras.Input((3,), name="state"), keras.Input((1,), name="action")
+    return keras.Model(pack(observation, action), layer(layers.Concatenate()([observation, action])))
+
+
+def unpacking(inputs, layer):
+    observation, action = inputs
+    return layer(tf.concat([observation, action], axis=-1))
+
+
+# Each gives `layer` an observation `[B, 3]`, followed by an action `[B, 1]`.
+PAIR_KINDS = {
+    "joined": lambda layer: keras.Sequential([keras.Input((4,)), layer]),
+    "Functional": on_a_pair,
+    "Functional, action first": functools.partial(on_a_pair, pack=lambda o, a: [a, o]),
+    "Functional on a dict": functools.partial(on_a_pair, pack=lambda o, a: {"state": o, "action": a}),
+    "first in a list": lambda layer: [on_a_pair(layers.Activation("linear")), layer],
+    "first in a Sequential": lambda layer: keras.Sequential([on_a_pair(layers.Activation("linear")), layer]),
+    "Concatenate": lambda layer: [layers.Concatenate(), layer],
+    "unpacking": functools.partial(Written, unpacking),
+    "indexing": functools.partial(Written, lambda x, layer: layer(tf.concat([x[0], x[1]], axis=-1))),
+    "subclassed on a dict": functools.partial(
+        Written, lambda x, layer: layer(tf.concat([x["observation"], x["action"]], axis=-1))
+    ),
+    "NestMap": lambda layer: [NestMap([None, None]), layer],
 }

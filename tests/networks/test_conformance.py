@@ -5,11 +5,16 @@ import inspect
 import keras
 import numpy as np
 import pytest
+from gymnasium import spaces
 
 import rlphase
 from rlphase import EVAL, EXPLORE, TRAIN
-from tests.kit import VECTOR, compiled, everything, identical, keras_3_only, layers, values
-from tests.networks.models import KINDS, X
+from rlphase._defaults import Defaults
+from rlphase.networks._fitting import fit
+from rlphase.networks._forms import Examples
+from rlphase.spaces import Actions, Observations
+from tests.kit import TORQUE, VECTOR, compiled, everything, identical, keras_3_only, layers, values
+from tests.networks.models import EMBEDDING_KINDS, KINDS, PAIR_KINDS, X
 
 VECTORS, SEQUENCES, IMAGES = (6,), (4, 6), (8, 8, 3)
 RNN = {"units": 4, "dropout": 0.5, "recurrent_dropout": 0.5}
@@ -201,3 +206,36 @@ def test_every_kind_of_model_passes_the_audit(kind):
         return KINDS[kind](keras.Sequential([layers.BatchNormalization(), layers.Dropout(0.5)]))
 
     assert rlphase.audit(factory, VECTOR).problems == ()
+
+
+def check_dropout_obeys_the_phase(fitted, expected):
+    def run(phase):
+        return fitted.network(fitted.inputs, phase=phase)[0].numpy()
+
+    assert fitted.doubts == ()
+    assert np.array_equal(run(EVAL), expected)
+    probed, trained, explored = run(TRAIN.probe()), run(TRAIN), run(EXPLORE)
+    assert np.array_equal(probed, trained)
+    assert not np.array_equal(trained, explored)
+    assert all(((outputs == 0) | (outputs == 2 * expected)).all() for outputs in (trained, explored))
+
+
+@pytest.mark.parametrize("kind", EMBEDDING_KINDS)
+def test_every_kind_of_model_with_an_embedding_looks_up_ids_in_each_phase(kind):
+    table = np.arange(1, 22, dtype=np.float32).reshape(7, 3)
+
+    def factory():
+        embedding = layers.Embedding(7, 3, embeddings_initializer=keras.initializers.Constant(table))
+        return EMBEDDING_KINDS[kind](embedding, layers.Dropout(0.5))
+
+    examples = Examples(Observations(spaces.Discrete(7, start=2)))
+    check_dropout_obeys_the_phase(fit(factory, None, examples, Defaults()), table[examples.leaves[0] - 2])
+
+
+@pytest.mark.parametrize("kind", PAIR_KINDS)
+def test_every_kind_of_critic_gets_observation_and_action_in_each_phase(kind):
+    examples, defaults = Examples(Observations(VECTOR), Actions(TORQUE)), Defaults()
+    fitted = fit(lambda: PAIR_KINDS[kind](layers.Dropout(0.5)), None, examples, defaults)
+    actions = np.random.default_rng(0).uniform(-1, 1, (6, 1)).astype(np.float32)
+    check_dropout_obeys_the_phase(fitted, np.concatenate([examples.leaves[0], actions], axis=1))
+    assert not defaults.mattered
