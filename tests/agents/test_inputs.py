@@ -113,6 +113,18 @@ def test_a_subclassed_model_may_embed_each_entry_apart():
     assert seen_by(agent, "online", [[2, 8], [1, 0]]) == [[2, 8], [1, 0]]
 
 
+@pytest.mark.parametrize(
+    "torso",
+    [
+        lambda: Through(counting(2000)),
+        lambda: Written(lambda one_hots, table: table(tf.argmax(one_hots, axis=-1)), counting(2000)),
+    ],
+    ids=["hidden", "own argmax"],
+)
+def test_a_wide_choice_reaches_an_embedding_that_the_first_guess_gets_wrong(torso):
+    assert seen_by(dqn(spaces.Discrete(2000), torso), "target", [1999, 7]) == [[1999], [7]]
+
+
 def test_stacked_ids_repeat_the_first_frame_before_an_episode():
     agent = dqn(spaces.Discrete(5, start=1), lambda: counting(5), settings={"frame_stack": 3})
     padding = agent._preprocessor.padding[0].item()
