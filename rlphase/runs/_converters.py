@@ -68,6 +68,8 @@ def to_onnx(function: _stack.Function, inputs: Sequence[tf.TensorSpec]) -> bytes
 def _mend_ops(graph: Any, nodes: list[Any]) -> list[Any]:
     """A rewriter for tf2onnx, for the ops of stock layers that it lacks or gets wrong."""
 
+    utils = import_extra("tf2onnx.utils", "onnx")
+
     def op(kind: str, *inputs: str, **attributes: Any) -> str:
         return str(graph.make_node(kind, list(inputs), attr=attributes).output[0])
 
@@ -75,7 +77,10 @@ def _mend_ops(graph: Any, nodes: list[Any]) -> list[Any]:
         constant = graph.make_const(utils.make_name("number"), np.array(value, np.float32))
         return op("Cast", constant.output[0], to=graph.get_dtype(like))
 
-    utils = import_extra("tf2onnx.utils", "onnx")
+    missing = {  # GELU and CELU use them.
+        "Erfc": lambda x: op("Sub", number(1, x), op("Erf", x)),
+        "Expm1": lambda x: op("Sub", op("Exp", x), number(1, x)),
+    }
     for node in nodes:
         if node.type == "OneHot":  # ONNX counts a negative index from the end, where TensorFlow gives zeros.
             indices, depth = node.input[:2]
@@ -84,9 +89,8 @@ def _mend_ops(graph: Any, nodes: list[Any]) -> list[Any]:
             graph.copy_shape(indices, mended)
             graph.copy_dtype(indices, mended)
             graph.replace_input(node, indices, mended, 0)
-        elif node.type == "Erfc":  # It is part of GELU.
-            (x,) = node.input
-            graph.replace_all_inputs(node.output[0], op("Sub", number(1, x), op("Erf", x)))
+        elif node.type in missing:
+            graph.replace_all_inputs(node.output[0], missing[node.type](*node.input))
             graph.remove_node(node.name)
     return list(graph.get_nodes())
 
@@ -98,7 +102,7 @@ def _refusal(runtime: str, function: _stack.ConcreteFunction, ops: Iterable[str]
     if tf.bfloat16 in dtypes or (tf.float16 in dtypes and runtime == "LiteRT"):
         fix = "The network computes in half precision: build the agent in float32 and restore its checkpoint there"
     else:
-        fix = "Write the layer that does this with other ops, in float32 and without assigning to variables"
+        fix = "Write the layer that does this with other ops, in float32"
     return ValueError(
         f'The policy does not convert to {runtime}: {cause}. {fix}. Or export with format="saved_model", '
         "which has all of TensorFlow's ops."

@@ -42,10 +42,11 @@ def _export_file(actor: Actor, path: PathLike, format: str) -> None:
             start = existing.read(16)
         if start and not start[4:].startswith(_MARKS):
             raise _in_the_way(file)
-    signature = Signature(actor, narrow=format == "litert")
     if format == "litert":
+        signature = Signature(actor, for_litert=True)
         content = to_litert(signature.function.get_concrete_function(), actor.variables)
     else:
+        signature = Signature(actor)
         content = to_onnx(signature.function, signature.inputs)
     with replacing(file) as new:
         new.write(content)

@@ -3,11 +3,12 @@
 docs/export.md specifies the names.
 """
 
+import contextlib
 import copy
 import itertools
 import math
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -35,21 +36,22 @@ class Signature:
     Runtimes have few ops for the rarer dtypes, so those are cast as they come in and go out.
 
     Args:
-        narrow: whether to do without arithmetic in float64 and casts of uint64, which LiteRT lacks.
+        for_litert: whether to do without what LiteRT lacks: arithmetic in float64, casts of uint64, and the
+            loops of RNN layers that run over a window inside one observation.
 
     Attributes:
         inputs: the named specs of the arguments of `function`.
         function: gives a dict of the named outputs.
     """
 
-    def __init__(self, actor: Actor, *, narrow: bool = False) -> None:
-        self._actor, self._narrow = actor, narrow
+    def __init__(self, actor: Actor, *, for_litert: bool = False) -> None:
+        self._actor, self._for_litert = actor, for_litert
         self._observations, self._actions = actor.preprocessor.observations, actor.preprocessor.actions
         self._observation_names = _names("observation", self._observations.leaves)
         self._action_names = _names("action", self._actions.structure.leaves, taken=[MASK])
-        self._start = actor.flat_state(None, 1)
-        self._inner_dtypes, outer_dtypes = self._state_dtypes()
-        self._start = [leaf.astype(dtype.as_numpy_dtype) for leaf, dtype in zip(self._start, outer_dtypes)]
+        start = actor.flat_state(None, 1)
+        self._inner_dtypes, outer_dtypes = self._state_dtypes(start)
+        self._start = [leaf.astype(dtype.as_numpy_dtype) for leaf, dtype in zip(start, outer_dtypes)]
 
         self.inputs = list(map(batched, self._observations.spaces, self._observation_names))
         if actor.preprocessor.masked:
@@ -59,11 +61,11 @@ class Signature:
         self.inputs += [batched(leaf[0], f"state_{index}") for index, leaf in enumerate(self._start)]
         self.function: _stack.Function = tf.function(self._step, self.inputs, autograph=False)
 
-    def _state_dtypes(self) -> tuple[list[tf.DType], list[tf.DType]]:
+    def _state_dtypes(self, state: list[np.ndarray]) -> tuple[list[tf.DType], list[tf.DType]]:
         """Those of the flat state as the actor gets it, and as the caller does. Stacked frames come last."""
         stacked = self._actor.preprocessor.frame_stack > 1
         frames = list(map(_working_dtype, self._observations.spaces)) if stacked else []
-        own = [tf.as_dtype(leaf.dtype) for leaf in self._start[: len(self._start) - len(frames)]]
+        own = [tf.as_dtype(leaf.dtype) for leaf in state[: len(state) - len(frames)]]
         outer = [tf.float32 if dtype in (tf.float16, tf.bfloat16) else dtype for dtype in own]
         return own + frames, outer + frames
 
@@ -77,8 +79,9 @@ class Signature:
             tf.cast(_restarted(given[f"state_{index}"], start, given[_EPISODE_START]), dtype)
             for index, (start, dtype) in enumerate(zip(self._start, self._inner_dtypes))
         ]
-        chosen, next_state = self._actor.choose(leaves, self._actor.nested_state(state), given.get(MASK))
-        if self._narrow:
+        with _without_loops(self._actor) if self._for_litert else contextlib.nullcontext():
+            chosen, next_state = self._actor.choose(leaves, self._actor.nested_state(state), given.get(MASK))
+        if self._for_litert:
             actions = _narrow_to_env(self._actions, chosen)
         else:
             actions = self._actions.structure.pick(self._actions.to_env_in_graph(chosen))
@@ -89,7 +92,7 @@ class Signature:
 
     def _to_working_dtype(self, leaf: tf.Tensor, space: Any) -> tf.Tensor:
         dtype = _working_dtype(space)
-        if not self._narrow or leaf.dtype != tf.uint64:
+        if not self._for_litert or leaf.dtype != tf.uint64:
             return tf.cast(leaf, dtype)
         signed = tf.cast(tf.bitcast(leaf, tf.int64), dtype)
         return tf.where(signed < 0, signed + 2.0**64, signed) if dtype.is_floating else signed
@@ -115,6 +118,14 @@ def _restarted(state: tf.Tensor, start: np.ndarray, episode_start: tf.Tensor) ->
     rows = tf.reshape(state, [-1, math.prod(start.shape)])
     rows = tf.where(tf.reshape(episode_start, [-1, 1]), start.reshape(1, -1), rows)
     return tf.reshape(rows, [-1, *start.shape[1:]])
+
+
+@contextlib.contextmanager
+def _without_loops(actor: Actor) -> Iterator[None]:
+    with _stack.lock, contextlib.ExitStack() as stack:
+        for network in actor.policy.acting_networks:
+            stack.enter_context(_stack.unrolled(network))
+        yield
 
 
 def _narrow_to_env(actions: Actions, chosen: tf.Tensor) -> list[tf.Tensor]:

@@ -173,7 +173,16 @@ def saturated():
     return Case("TD3", env, torso=lambda: layers.Dense(4, bias_initializer=large))
 
 
-COMBINED = {make.__name__: make for make in (frames, keys, dtypes, images, saturated)}
+def window():
+    """Its LSTM runs over the rows of one observation."""
+
+    def torso():
+        return keras.Sequential([keras.Input((2, 3)), layers.LSTM(3), layers.Activation(tf.math.expm1)])
+
+    return Case("PPO", Wander(spaces.Box(-3, 3, (2, 3)), TORQUE), torso=torso)
+
+
+COMBINED = {make.__name__: make for make in (frames, keys, dtypes, images, saturated, window)}
 OTHER_AGENTS = [name for name in AGENTS if name not in ("DQN", "PPO", "TD3")]
 
 
@@ -258,6 +267,13 @@ def test_an_op_that_does_not_convert_is_named_and_the_earlier_export_stays(forma
     tiny(seed=1).export("~/policy", format=format)
     assert list(contents(tmp_path)) == ["policy"]
     assert contents(tmp_path) != before
+
+
+@pytest.mark.parametrize("format", FORMATS[1:])
+def test_bfloat16_is_refused_with_the_way_round_it(format, tmp_path):
+    agent = tiny(torso=lambda: layers.Dense(2, dtype="mixed_bfloat16"))
+    with pytest.raises(ValueError, match="half precision: build the agent in float32"):
+        agent.export(tmp_path / "policy", format=format)
 
 
 def test_a_saved_model_replaces_the_earlier_one_whole_or_not_at_all(tmp_path, monkeypatch):
