@@ -5,6 +5,7 @@ from rlphase.agents._agent import Agent
 from rlphase.agents._categorical_dqn import CategoricalDQN, CategoricalDQNConfig
 from rlphase.agents._dqn import DQN, DQNConfig
 from rlphase.agents._gail import GAIL, GAILConfig
+from rlphase.agents._loading import load
 from rlphase.agents._ppo import PPO, PPOConfig
 from rlphase.agents._sac import SAC, SACConfig
 from rlphase.agents._td3 import TD3, TD3Config
@@ -51,6 +52,7 @@ __all__ = [
     "audit",
     "distributed",
     "evaluate",
+    "load",
     "networks",
     "objectives",
     "optimizers",

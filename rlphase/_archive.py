@@ -7,6 +7,7 @@ import contextlib
 import json
 import math
 import os
+import re
 import struct
 import uuid
 import zlib
@@ -15,12 +16,18 @@ from pathlib import Path
 from typing import IO, Any, TypeAlias
 
 import numpy as np
+import tensorflow as tf
 
 MAGIC = b"\x89rlphase"
 PARTIAL = ".partial"
 _PREFIX = struct.Struct("<8sQQ")  # magic, length of the file, length of the header
 _CHECKSUM = struct.Struct("<I")
 _CHUNK = 2**22
+_LONGEST_HEADER = 2**30
+_PLAIN_DTYPE = re.compile(r"[<|][biufcmMSU]\d{1,6}(\[\w+\])?")
+_BFLOAT16 = np.dtype(tf.bfloat16.as_numpy_dtype)
+_NAMES_OF_BFLOAT16 = ("bfloat16", "<V2", "|V2")
+"""NumPy has no code for it. The first release wrote it as two raw bytes."""
 
 PathLike: TypeAlias = str | os.PathLike[str]
 
@@ -61,10 +68,12 @@ def write(path: PathLike, kind: str, version: int, content: Any) -> None:
         nonlocal size
         if isinstance(value, np.generic):
             return value.item()
-        array = np.asarray(value, value.dtype.newbyteorder("<"), order="C")
+        is_bfloat16 = value.dtype == _BFLOAT16
+        array = np.asarray(value, value.dtype if is_bfloat16 else value.dtype.newbyteorder("<"), order="C")
         arrays.append(array.reshape(-1).view(np.uint8))
         size += array.nbytes
-        return {"$array": size - array.nbytes, "dtype": array.dtype.str, "shape": array.shape}
+        dtype = "bfloat16" if is_bfloat16 else array.dtype.str
+        return {"$array": size - array.nbytes, "dtype": dtype, "shape": array.shape}
 
     header = json.dumps({"kind": kind, "version": version, "content": content}, default=describe).encode()
     prefix = _PREFIX.pack(MAGIC, _PREFIX.size + len(header) + size + _CHECKSUM.size, len(header))
@@ -96,20 +105,50 @@ def read_with_version(path: PathLike, kind: str, version: int) -> tuple[int, Any
         if file.read() != _CHECKSUM.pack(checksum):
             raise ValueError(f"{name} is damaged: its checksum does not match. Use another copy.")
         data = np.memmap(file, np.uint8, "r")
-    start = _PREFIX.size + _PREFIX.unpack(prefix)[2]
-
-    def resolve(entry: dict[str, Any]) -> Any:
-        if "$array" not in entry:
-            return entry
-        dtype, offset = np.dtype(entry["dtype"]), start + entry["$array"]
-        return np.frombuffer(data, dtype, math.prod(entry["shape"]), offset).reshape(entry["shape"])
-
-    header = json.loads(data[_PREFIX.size : start].tobytes(), object_hook=resolve)
+    try:
+        header = _header(data, _PREFIX.unpack(prefix)[2])
+    except (ValueError, TypeError, KeyError, OverflowError, RecursionError) as error:
+        raise ValueError(f"{name} is damaged: its header cannot be read ({error!r:.300}). Use another copy.") from None
     if header["kind"] != kind:
-        raise ValueError(f"{name} is a {header['kind']} file, not a {kind} file. Check the path.")
+        raise ValueError(f"{name} is a {header['kind']!r:.50} file, not a {kind} file. Check the path.")
     if header["version"] > version:
         raise ValueError(
             f"{name} has format version {header['version']}, which is newer than the {version} that this "
             "rlphase reads. Upgrade rlphase."
         )
     return header["version"], header["content"]
+
+
+def _header(data: np.ndarray, length: int) -> dict[str, Any]:
+    """The header of a whole file, with views in place of its arrays."""
+    start = _PREFIX.size + length
+    body = data[start : -_CHECKSUM.size]
+    if length > _LONGEST_HEADER or start > len(data) - _CHECKSUM.size:
+        raise ValueError(f"it claims {length:,} bytes")
+    unclaimed = len(body)
+
+    def resolve(entry: dict[str, Any]) -> Any:
+        nonlocal unclaimed
+        if "$array" not in entry:
+            return entry
+        array = _array(body, entry["$array"], entry["dtype"], entry["shape"])
+        unclaimed -= array.nbytes
+        if unclaimed < 0:  # Else a small file could pass for a large one, by naming the same bytes many times.
+            raise ValueError("its arrays are larger than the file")
+        return array
+
+    header = json.loads(data[_PREFIX.size : start].tobytes(), object_hook=resolve)
+    if not isinstance(header, dict) or not header.keys() >= {"kind", "version", "content"}:
+        raise ValueError("it lacks a kind, a version or a content")
+    if not isinstance(header["kind"], str) or type(header["version"]) is not int or header["version"] < 1:
+        raise ValueError("its kind or its version is invalid")
+    return header
+
+
+def _array(body: np.ndarray, offset: int, dtype: str, shape: list[int]) -> np.ndarray:
+    if not isinstance(shape, list) or not all(type(number) is int and number >= 0 for number in (offset, *shape)):
+        raise ValueError("an array's offset or shape is invalid")
+    if not isinstance(dtype, str) or not (dtype in _NAMES_OF_BFLOAT16 or _PLAIN_DTYPE.fullmatch(dtype)):
+        raise ValueError("an array's dtype is invalid")
+    kind = _BFLOAT16 if dtype in _NAMES_OF_BFLOAT16 else np.dtype(dtype)
+    return np.frombuffer(body, kind, math.prod(shape), offset).reshape(shape)

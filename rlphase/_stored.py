@@ -1,11 +1,20 @@
 """The keys of checkpoint format 2. They are part of the format: attributes may be renamed, but these may not.
 
-docs/formats.md describes them, and runs/_format_1.py maps the keys of format 1 onto them.
+docs/formats.md describes them, and runs/_format_1.py maps the keys of format 1 onto them. A file is held
+against these annotations before it is restored.
 """
 
-from typing import Any, Protocol, TypedDict
+from typing import Annotated, Any, Protocol, TypeAlias, TypedDict
 
 import numpy as np
+
+Count: TypeAlias = Annotated[int, range(2**62)]
+Seed: TypeAlias = Annotated[int, range(2**1024)]
+EnvId: TypeAlias = Annotated[int, range(-(2**63), 2**63)]
+GeneratorState: TypeAlias = dict[str, Any]
+
+Description: TypeAlias = Any
+"""How to make a value: a JSON scalar, an array, a list of descriptions, or an `Entry`."""
 
 
 class Part(Protocol):
@@ -22,10 +31,53 @@ class Memory(TypedDict):
     """A `Ring` or a `Waiting`."""
 
 
+class Entry(TypedDict):
+    kind: str
+    """A name in runs/_catalogue.py."""
+    arguments: dict[str, Description]
+
+
+class Input(TypedDict):
+    """A `keras.Input`."""
+
+    shape: list[Count | None]
+    batch_size: Count | None
+    dtype: str
+    name: str | None
+
+
+class Recipe(TypedDict):
+    """The call that built an agent."""
+
+    agent: str
+    is_stock: bool
+    """False for a class of the user's, whose name is only ever shown."""
+    dtype_policy: str
+    positional: list[Description]
+    """The arguments that have no name, of a constructor that takes `*args`."""
+    arguments: dict[str, Description]
+
+
+class Layer(TypedDict):
+    kind: str
+    settings: dict[str, Any]
+
+
+class Architecture(TypedDict):
+    """What gives the variables their meaning, beside their shapes."""
+
+    keras: int
+    layers: dict[str, list[Layer]]
+    optimizers: dict[str, list[str]]
+
+
 class Checkpoint(TypedDict):
     identity: dict[str, Any]
-    defaults: list[int | None]
-    """The version of the defaults that built the agent, and then its learner; None if any builds the same."""
+    defaults: list[Annotated[int, range(1, 2**31)] | None]
+    """The version of the defaults that built the agent, and then its learner; None if 1 and 2 build the same."""
+    architecture: Architecture | None
+    """None in a file of format 1, as is the recipe."""
+    recipe: Recipe | None
     variables: dict[str, list[np.ndarray]]
     parts: dict[str, Any]
     memory: Memory | None
@@ -33,18 +85,18 @@ class Checkpoint(TypedDict):
 
 
 class Clock(TypedDict):
-    steps: int
-    updates: int
+    steps: Count
+    updates: Count
 
 
 class Randomness(TypedDict):
-    seed: int
-    training: Any
-    acting: Any
+    seed: Seed
+    training: GeneratorState
+    acting: GeneratorState
 
 
 class Moments(TypedDict):
-    count: int
+    count: Count
     origin: np.ndarray
     sums: np.ndarray
     squares: np.ndarray
@@ -56,7 +108,7 @@ class Preprocessor(TypedDict):
 
 
 class ReplayBuffer(TypedDict):
-    updates_due: int
+    updates_due: Count
 
 
 class Ring(TypedDict):
@@ -64,9 +116,9 @@ class Ring(TypedDict):
     """The filled rows of `observation_0`, ..., `state_0`, ..., `mask`, and of each of `RING_COLUMNS`."""
     priorities: np.ndarray | None
     top_priority: float
-    written: int
-    added: int
-    chains: list[tuple[int, list[int]]]
+    written: Count
+    added: Count
+    chains: list[tuple[EnvId, list[Count]]]
 
 
 RING_COLUMNS = ("action", "reward", "acted", "terminated", "drawable", "next", "previous")
@@ -79,12 +131,12 @@ class RolloutBuffer(TypedDict):
 class Waiting(TypedDict):
     transitions: dict[str, Any] | None
     """By the names of the fields of `Transitions`, which are public and so stay."""
-    returns: list[tuple[int, float]]
+    returns: list[tuple[EnvId, float]]
 
 
 class PlayedEpisode(TypedDict):
-    seed: int | None
-    generator: Any
+    seed: Seed | None
+    generator: GeneratorState | None
     actions: np.ndarray
     generator_now: Any
 

@@ -8,7 +8,7 @@ import types
 import typing
 import warnings
 from collections.abc import Iterable, Mapping, Sequence
-from typing import Any, ClassVar, Generic, Self
+from typing import Any, ClassVar, Generic, NoReturn, Self
 
 import numpy as np
 import tensorflow as tf
@@ -28,7 +28,7 @@ from rlphase.agents._config import Config, ConfigT, for_images
 from rlphase.agents._feed import feed
 from rlphase.agents._networks import NetworkMaker
 from rlphase.agents._position import Position
-from rlphase.agents._rebuilding import built_as_of, remember_arguments
+from rlphase.agents._rebuilding import construction_of, remember_construction, restore
 from rlphase.agents._updater import Source, Updater
 from rlphase.data._buffer import Buffer
 from rlphase.data._preprocessor import Preprocessor, Spec
@@ -86,8 +86,14 @@ class Agent(Generic[ConfigT]):
 
     def __new__(cls, *args: Any, **kwargs: Any) -> Self:
         agent = super().__new__(cls)
-        remember_arguments(agent, args, kwargs)
+        remember_construction(agent, cls._config_class, args, kwargs)
         return agent
+
+    def __getstate__(self) -> NoReturn:
+        raise TypeError(
+            "An agent cannot be copied or pickled, since its compiled code is tied to its own variables. "
+            "Use agent.save(path), and then rlphase.load(path)."
+        )
 
     def __init__(
         self,
@@ -109,7 +115,8 @@ class Agent(Generic[ConfigT]):
         )
         self.config = for_images(config, defaults) if any(self._preprocessor.observations.images) else config
         self.phases = resolve_phases(config.phases, phases, type(self).__name__)
-        self.clock, self.registry = Clock(), Registry(self._preprocessor, self._randomness, defaults)
+        self.clock = Clock()
+        self.registry = Registry(construction_of(self), self._preprocessor, self._randomness, defaults)
         self._builder, self._compiler = Builder(self._randomness.building), Compiler(config.compile)
         self._maker = NetworkMaker(self._preprocessor, self._builder, defaults)
         self.registry.default_torsos = self._maker.default_torsos
@@ -194,6 +201,7 @@ class Agent(Generic[ConfigT]):
         """
         self.registry.claim(name)
         self.registry.networks[name] = self._maker.make(name, torso, head, dense, beside)
+        self.registry.factories[name] = torso
         return self.registry.networks[name]
 
     def add_target(self, name: str, source: Network) -> Network:
@@ -489,11 +497,12 @@ class Agent(Generic[ConfigT]):
         """Writes a checkpoint to one file, atomically. Without `replay` it is small, but resumes inexactly."""
         _checkpoints.save(self.registry, path, memory=replay)
 
-    def restore(self, path: PathLike) -> None:
-        """Loads a checkpoint into an agent that was built the same way. If it does not fit, nothing changes."""
-        checkpoint, agents = _checkpoints.read(path), [self] if self._learner is None else [self, self._learner]
-        with built_as_of(agents, checkpoint["defaults"]), HeldSignals(signal.SIGINT):
-            _checkpoints.restore(self.registry, checkpoint, path)
+    def restore(self, path: PathLike, *, weights_only: bool = False) -> None:
+        """Loads a checkpoint into an agent that was built the same way. If it does not fit, nothing changes.
+
+        With `weights_only`, it takes the networks and normalisers alone, so optimizers and settings may differ.
+        """
+        restore([self] if self._learner is None else [self, self._learner], path, weights_only=weights_only)
 
     def export(self, path: PathLike, *, format: str = "saved_model") -> None:
         """Writes the EVAL policy, with its preprocessing and state, for a runtime that has no rlphase.
@@ -509,3 +518,7 @@ class Agent(Generic[ConfigT]):
         title = f"{type(self).__name__}: {self.steps:,} steps, {self.updates:,} updates"
         default_torsos = [name for _, each in self.registry.with_learner() for name in each.default_torsos]
         print(summary(title, self._preprocessor.observations, self.networks, default_torsos, self.passes()))
+
+
+def config_class_of(cls: type[Agent[Any]]) -> type[Config]:
+    return cls._config_class

@@ -19,6 +19,7 @@ from rlphase.agents._config import Config
 from rlphase.data._buffer import Relabeled, Sample
 from rlphase.data._demonstrations import Demonstrations
 from rlphase.data._expert import Expert
+from rlphase.data._kept_demonstrations import AbsentExpert, LeftOut
 from rlphase.data._rollout_buffer import RolloutBuffer
 from rlphase.data._transitions import Steps, Transitions
 from rlphase.envs._batched import observed_batch
@@ -116,7 +117,11 @@ class GAIL(Agent[GAILConfig]):
         own.actions = learners.actions
         if not config.normalize_observations:
             own.normalizer = learners.normalizer
-        self._expert = Expert(demonstrations, own.observations, own.actions, observations_only=config.observations_only)
+        self._expert = (
+            AbsentExpert()
+            if isinstance(demonstrations, LeftOut)
+            else Expert(demonstrations, own.observations, own.actions, observations_only=config.observations_only)
+        )
         self._train_every = config.train_every or (
             buffer.size if isinstance(buffer, RolloutBuffer) else _OFF_POLICY_TRAIN_EVERY
         )
@@ -152,6 +157,7 @@ class GAIL(Agent[GAILConfig]):
         """Updates the discriminator if it is due, and then the learner, on the discriminator's rewards."""
         if not self.buffer.updates_due:
             return {}
+        self._check_can_train()
         bursts = range(self._bursts.take_due(self.steps // self._train_every))
         totals = [total for _ in bursts for total in self._train_discriminator()]
         self.registry.metrics.add(totals)
@@ -236,8 +242,13 @@ class GAIL(Agent[GAILConfig]):
         return tf.cast(tf.reshape(self._discriminator(inputs, phase=phase)[0], [-1]), tf.float32)
 
     def _prepare_for(self, env: Env) -> None:
+        self._check_can_train()
         super()._prepare_for(env)
         self._absorbing.step_limit = step_limit(env)
+
+    def _check_can_train(self) -> None:
+        if isinstance(self._expert, AbsentExpert):
+            LeftOut.refuse()
 
     def passes(self) -> list[tuple[str, str, PhaseContext]]:
         return [

@@ -1,18 +1,43 @@
-"""Builds an agent again, in place, with the defaults that a checkpoint was written under."""
+"""Restores an agent, after building it again in place if its checkpoint was written under other defaults."""
 
 import contextlib
+import signal
 from collections.abc import Iterator, Sequence
 from typing import Any
 
 from rlphase import _defaults, _stack
+from rlphase._archive import PathLike
+from rlphase._checks import check_type
+from rlphase._signals import HeldSignals
+from rlphase.data._schema import errors_naming
+from rlphase.networks._dtype_policy import global_policy, under_policy
 from rlphase.optimizers import Optimizer
 from rlphase.optimizers._ownership import unattached
+from rlphase.runs import _checkpoints, _restoring
+from rlphase.runs._registry import Construction
 
-_ARGUMENTS = "_arguments"
+_CONSTRUCTION = "_construction"
 
 
-def remember_arguments(agent: object, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
-    vars(agent)[_ARGUMENTS] = args, kwargs
+def remember_construction(agent: object, config_class: type, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+    vars(agent)[_CONSTRUCTION] = Construction(type(agent), config_class, args, kwargs, global_policy())
+
+
+def construction_of(agent: object) -> Construction:
+    return vars(agent)[_CONSTRUCTION]
+
+
+def restore(agents: Sequence[Any], path: PathLike, *, weights_only: bool) -> None:
+    """Takes an agent, and then its learner if it has one."""
+    check_type("weights_only", weights_only, bool)
+    checkpoint = _checkpoints.read(path)
+    if weights_only and len(agents) == 1:
+        checkpoint = _restoring.of_the_learner(checkpoint)
+    take = _restoring.restore_weights if weights_only else _restoring.restore
+    with _built_as_of(agents, checkpoint["defaults"]):
+        spec = agents[-1].spec
+        with HeldSignals(signal.SIGINT), errors_naming(path):
+            take(agents[0].registry, spec, checkpoint)
 
 
 def _unused(argument: Any) -> Any:
@@ -20,8 +45,8 @@ def _unused(argument: Any) -> Any:
 
 
 @contextlib.contextmanager
-def built_as_of(agents: Sequence[Any], versions: Sequence[int | None]) -> Iterator[None]:
-    """Takes an agent, then its learner if it has one, and the version for each. An error leaves them as they were."""
+def _built_as_of(agents: Sequence[Any], versions: Sequence[int | None]) -> Iterator[None]:
+    """Gives each agent its version of the defaults. An error leaves them as they were."""
     before = [dict(vars(agent)) for agent in agents]
     try:
         rebuilding = False
@@ -29,9 +54,10 @@ def built_as_of(agents: Sequence[Any], versions: Sequence[int | None]) -> Iterat
             own = agent.registry.defaults
             rebuilding |= own.mattered and version not in (None, own.version)
             if rebuilding:
-                args, kwargs = vars(agent)[_ARGUMENTS]
-                with _defaults.as_of(version or own.version):
-                    type(agent).__init__(agent, *map(_unused, args), **{key: _unused(x) for key, x in kwargs.items()})
+                call = construction_of(agent)
+                args, kwargs = map(_unused, call.args), {key: _unused(x) for key, x in call.kwargs.items()}
+                with _defaults.as_of(version or own.version), under_policy(call.dtype_policy):
+                    type(agent).__init__(agent, *args, **kwargs)
         yield
     except BaseException:
         for agent, attributes in zip(agents, before):

@@ -7,10 +7,13 @@ import numpy as np
 import tensorflow as tf
 
 from rlphase._types import Nest
+from rlphase.data._schema import check_same
 from rlphase.data._transitions import Steps, Transitions
 
 RewardFunction: TypeAlias = Callable[[Steps], np.ndarray]
 ErrorSink: TypeAlias = Callable[[tf.Tensor], None]
+
+OTHER_BUFFER = "Build the agent as it was built then, or leave its buffer behind with weights_only=True."
 
 
 class Sample(NamedTuple):
@@ -101,6 +104,11 @@ class Buffer:
     def contents(self) -> Any:
         """Its transitions, which a checkpoint may leave out."""
         raise NotImplementedError
+
+    def fit_contents(self, layout: dict[str, Any], contents: Any) -> Any:
+        """Saved contents as `load_contents` takes them. It raises if they do not fit, and changes nothing."""
+        check_same(layout, self.layout(), OTHER_BUFFER)
+        return contents
 
     def load_contents(self, contents: Any) -> None:
         """Takes over what `contents` gave, or for None becomes empty."""

@@ -7,10 +7,13 @@ import numpy as np
 
 from rlphase import _stored
 from rlphase._checks import check_count, check_number
-from rlphase.data._buffer import Buffer, ErrorSink, RewardFunction, Sample
+from rlphase.data._buffer import OTHER_BUFFER, Buffer, ErrorSink, RewardFunction, Sample
 from rlphase.data._minibatch import Arrays, Minibatch
 from rlphase.data._preprocessor import Spec
+from rlphase.data._resizing import resized
 from rlphase.data._ring import Ring
+from rlphase.data._saved_steps import check_ring
+from rlphase.data._schema import check_same, check_schema
 from rlphase.data._sequences import ReplayedSequences, Windows
 from rlphase.data._stacked import StackWatch
 from rlphase.data._transitions import Steps, Transitions
@@ -208,6 +211,15 @@ class ReplayBuffer(Buffer):
 
     def contents(self) -> _stored.Ring:
         return self._ring.snapshot()
+
+    def fit_contents(self, layout: dict[str, Any], contents: _stored.Ring) -> _stored.Ring:
+        capacity, own_capacity = layout["replay_capacity"], self._ring.capacity
+        check_same(layout | {"replay_capacity": own_capacity}, self.layout(), OTHER_BUFFER)
+        check_schema(capacity, _stored.Count, "replay_capacity")
+        check_ring(contents, capacity, self._ring.snapshot(), self._spec.preprocessor.actions.mask_size)
+        if capacity == own_capacity:
+            return contents
+        return resized(contents, capacity, own_capacity, self._spec.preprocessor.frame_stack)
 
     def load_contents(self, contents: _stored.Ring | None) -> None:
         self._ring.load(contents)

@@ -48,7 +48,6 @@ class Ring:
     """
 
     masks: np.ndarray | None
-    _written: int
     _top_priority: float
 
     def __init__(self, spec: Spec, capacity: int, window: int, alpha: float | None) -> None:
@@ -78,6 +77,7 @@ class Ring:
         for column, frame in zip(self.observations, preprocessor.padding):
             column[capacity] = frame
         self._priorities = None if alpha is None else Priorities(capacity)
+        self._written = 0
         self.load(None)
 
     def check_room_for(self, envs: int) -> None:
@@ -94,7 +94,7 @@ class Ring:
 
     @property
     def termination_rate(self) -> float:
-        return self._terminations / max(1, min(self.added, self.capacity))
+        return self._terminations / max(1, min(self.added, self._written, self.capacity))
 
     def add(self, transitions: Transitions) -> None:
         """The result does not depend on how transitions are cut into batches."""
@@ -242,7 +242,8 @@ class Ring:
         }
 
     def load(self, snapshot: _stored.Ring | None) -> None:
-        """Takes over a snapshot, or becomes empty."""
+        """Takes over a snapshot, or becomes empty. Rows that were never written stay untouched, and take no memory."""
+        used = min(self._written, self.capacity)
         saved = snapshot or _stored.Ring(columns={}, priorities=None, top_priority=1.0, written=0, added=0, chains=[])
         self._written, self.added, self._top_priority = saved["written"], saved["added"], saved["top_priority"]
         self._chains: dict[int, collections.deque[int]] = collections.defaultdict(
@@ -254,9 +255,10 @@ class Ring:
         self.masks = None
         if "mask" in saved["columns"]:
             self._make_masks()
-        self._drawable[:] = self.acted[:] = self.terminated[:] = False
+        self._drawable[:used] = self.acted[:used] = self.terminated[:used] = False
         for name, values in saved["columns"].items():
             self._columns[name][: len(values)] = values
-        self._drawable_count, self._terminations = int(self._drawable.sum()), int(self.terminated.sum())
-        if self._priorities is not None:
+        self._drawable_count = int(self._drawable[: self._written].sum())
+        self._terminations = int(self.terminated[: self._written].sum())
+        if self._priorities is not None and (used or self._written):
             self._priorities.set_all(np.zeros(0) if saved["priorities"] is None else saved["priorities"])

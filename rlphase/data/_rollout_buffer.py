@@ -1,5 +1,7 @@
 """The buffer of an on-policy agent."""
 
+from typing import Any
+
 import numpy as np
 import tensorflow as tf
 
@@ -11,6 +13,7 @@ from rlphase.data._minibatch import Arrays
 from rlphase.data._normalizer import Moments
 from rlphase.data._preprocessor import Spec
 from rlphase.data._rollout import Rollout, Runs
+from rlphase.data._saved_steps import check_waiting
 from rlphase.data._transitions import Steps, Transitions
 from rlphase.spaces import Leaves
 
@@ -137,6 +140,10 @@ class RolloutBuffer(Buffer):
 
     def contents(self) -> _stored.Waiting:
         return {"transitions": self._all()._asdict() if self._count else None, "returns": list(self._returns.items())}
+
+    def fit_contents(self, layout: dict[str, Any], contents: _stored.Waiting) -> _stored.Waiting:
+        check_waiting(super().fit_contents(layout, contents), self._spec)
+        return contents
 
     def load_contents(self, contents: _stored.Waiting | None) -> None:
         self._waiting = []

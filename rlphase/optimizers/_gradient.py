@@ -8,6 +8,7 @@ from keras.optimizers.schedules import LearningRateSchedule
 
 from rlphase import _stack
 from rlphase._checks import check_number
+from rlphase.optimizers._keras_slots import keras_slots
 from rlphase.optimizers._optimizer import Optimizer
 from rlphase.optimizers._problem import Outcome, Problem, Task, fails_only_by_rate
 from rlphase.optimizers._variables import Served, Tensors, only_if, read, scaled, subtracted, write
@@ -66,7 +67,7 @@ class Gradient(Optimizer):
         vars(self._keras)[_CLAIMED] = True
 
     def _own_slots(self) -> list[tf.Variable]:
-        return _stack.optimizer_variables(self._keras)
+        return keras_slots(self._keras)
 
     def _guarded_by_itself(self, served: Served) -> list[tf.Variable]:
         epsilon = getattr(self._keras, "epsilon", 1.0)

@@ -24,6 +24,8 @@ def migrate(content: dict[str, Any]) -> _stored.Checkpoint:
     return {
         "identity": content["identity"],
         "defaults": [1, 1],
+        "architecture": None,
+        "recipe": None,
         "variables": variables,
         "parts": parts,
         "memory": _memory(content["memory"]),
@@ -66,8 +68,8 @@ def _parts_of_a_learner(parts: dict[str, Any]) -> dict[str, Any]:
 
 
 def _moments(moments: dict[str, Any]) -> _stored.Moments:
-    mean = moments["mean"]
-    return {"count": moments["count"], "origin": mean, "sums": np.zeros_like(mean), "squares": moments["squares"]}
+    mean, squares = np.asarray(moments["mean"]), np.asarray(moments["squares"])
+    return {"count": moments["count"], "origin": mean, "sums": np.zeros_like(mean), "squares": squares}
 
 
 def _position(episode: dict[str, Any] | None) -> _stored.Position | None:

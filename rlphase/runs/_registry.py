@@ -1,18 +1,20 @@
 """The list of all that an agent is made of, from which it is saved, checked and logged."""
 
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 import tensorflow as tf
 
 from rlphase import _stack, _stored
 from rlphase._defaults import Defaults
-from rlphase._types import Row
+from rlphase._types import Factory, Row
 from rlphase.data._buffer import Buffer
 from rlphase.data._preprocessor import Preprocessor
 from rlphase.networks import Network
+from rlphase.networks._settings import layer_settings
 from rlphase.optimizers import Optimizer
 from rlphase.optimizers._ownership import current_learning_rate, state_variables
+from rlphase.optimizers._slots import slot_kinds
 from rlphase.runs._means import Means
 from rlphase.runs._randomness import Randomness
 
@@ -20,11 +22,22 @@ LEARNERS = "learner's "
 """Comes before the names of what belongs to an agent's learner."""
 
 
+class Construction(NamedTuple):
+    """The call that built an agent, and Keras' global dtype policy at the time."""
+
+    agent_class: type
+    config_class: type
+    args: tuple[Any, ...]
+    kwargs: dict[str, Any]
+    dtype_policy: str
+
+
 class Registry:
     """Everything by the name that a checkpoint keeps it under.
 
     Attributes:
         identity: what a checkpoint must agree on, beside the shapes of its variables.
+        factories: for each network, the factory that `add_network` was given, if any.
         variables: groups of them that belong to no network and no optimizer.
         parts: state that is not in variables.
         settings: what a run's config.json says.
@@ -32,10 +45,14 @@ class Registry:
         learner: the registry of the agent that this one trains, if it does.
     """
 
-    def __init__(self, preprocessor: Preprocessor, randomness: Randomness, defaults: Defaults) -> None:
+    def __init__(
+        self, construction: Construction, preprocessor: Preprocessor, randomness: Randomness, defaults: Defaults
+    ) -> None:
+        self.construction = construction
         self.preprocessor, self.randomness, self.defaults = preprocessor, randomness, defaults
         self.identity: dict[str, Any] = {}
         self.networks: dict[str, Network] = {}
+        self.factories: dict[str, Factory | None] = {}
         self.optimizers: dict[str, Optimizer] = {}
         self.variables: dict[str, list[tf.Variable]] = {}
         self.parts: dict[str, _stored.Part] = {"preprocessor": preprocessor, "randomness": randomness}
@@ -57,6 +74,16 @@ class Registry:
 
     def all_networks(self) -> dict[str, Network]:
         return {name: network for _, each in self.with_learner() for name, network in each.networks.items()}
+
+    def all_optimizers(self) -> dict[str, Optimizer]:
+        return {prefix + name: one for prefix, each in self.with_learner() for name, one in each.optimizers.items()}
+
+    def architecture(self) -> _stored.Architecture:
+        return {
+            "keras": 3 if _stack.KERAS_3 else 2,
+            "layers": {name: layer_settings(network) for name, network in self.all_networks().items()},
+            "optimizers": {name: slot_kinds(optimizer) for name, optimizer in self.all_optimizers().items()},
+        }
 
     def all_identity(self) -> dict[str, Any]:
         layers = {f"{name} layers": _stack.layer_kinds(network) for name, network in self.all_networks().items()}
