@@ -5,6 +5,8 @@ import threading
 from types import FrameType
 from typing import Any, Self
 
+_LEFT_HALF_DONE = "_rlphase_left_half_done"
+
 
 class _Uninterrupted(threading.local):
     """A block that even a second signal waits for, because it leaves several things consistent only at its end."""
@@ -15,7 +17,9 @@ class _Uninterrupted(threading.local):
     def __enter__(self) -> None:
         self.depth += 1
 
-    def __exit__(self, *_: object) -> None:
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
+        if error is not None:
+            vars(error)[_LEFT_HALF_DONE] = True
         self.depth -= 1
         if self.postponed is not None and not self.depth:
             held, self.postponed = self.postponed, None
@@ -23,6 +27,11 @@ class _Uninterrupted(threading.local):
 
 
 uninterrupted = _Uninterrupted()
+
+
+def left_half_done(error: BaseException) -> bool:
+    """Whether the error came out of the middle of an `uninterrupted` block."""
+    return _LEFT_HALF_DONE in vars(error)
 
 
 class HeldSignals:
@@ -34,10 +43,13 @@ class HeldSignals:
         self._handlers: dict[int, Any] = {}
 
     def __enter__(self) -> Self:
+        self._hold()
+        return self
+
+    def _hold(self) -> None:
         for number in self._numbers:
             if signal.getsignal(number) not in (None, signal.SIG_IGN):
                 self._handlers[number] = signal.signal(number, self._note)
-        return self
 
     def _note(self, number: int, frame: FrameType | None) -> None:
         again, self.received = self.received is not None, number
@@ -47,6 +59,13 @@ class HeldSignals:
             self.deliver()
 
     def deliver(self) -> None:
+        """Passes the signal on now. Later ones still wait for `uninterrupted`, which the way out may run."""
+        try:
+            self._pass_on()
+        finally:
+            self._hold()
+
+    def _pass_on(self) -> None:
         self._put_back()
         if self.received is not None:
             signal.raise_signal(self.received)
@@ -59,4 +78,4 @@ class HeldSignals:
         if kind is KeyboardInterrupt:
             self._put_back()
         else:
-            self.deliver()
+            self._pass_on()

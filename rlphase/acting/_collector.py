@@ -1,7 +1,8 @@
 """The one piece of code that steps envs for training."""
 
+import warnings
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from gymnasium.vector import AutoresetMode
@@ -14,6 +15,17 @@ from rlphase.data._transitions import Transitions, same_leaves
 from rlphase.envs._batched import SingleEnv, VectorEnv
 from rlphase.envs._checks import check_env, is_vector
 from rlphase.envs._tripwire import Tripwire
+from rlphase.envs._wrappers import Wrappers, WrapperState
+
+
+class Snapshot(_stored.Position, total=False):
+    wrappers: WrapperState
+    """There if the env's wrappers keep any numbers, also beside `lost`."""
+
+
+class _EnvState(NamedTuple):
+    generator: Any
+    wrappers: WrapperState | None
 
 
 class Collector:
@@ -44,10 +56,11 @@ class Collector:
     ) -> None:
         codecs = actor.preprocessor.observations, actor.preprocessor.actions
         check_env(env, codecs[0].space, codecs[1].space)
+        self._wrappers = Wrappers(env)
         self._envs: SingleEnv | VectorEnv = (
             VectorEnv(env, *codecs, finite_rewards=finite_rewards, autoreset_mode=autoreset_mode)
             if is_vector(env)
-            else SingleEnv(env, *codecs, finite_rewards=finite_rewards)
+            else SingleEnv(env, *codecs, finite_rewards=finite_rewards, wrappers=self._wrappers)
         )
         self.env, self.count, self.steps = env, self._envs.count, 0
         self._actor, self._generator, self._start = actor, generator, actor.flat_state(None, 1)
@@ -58,7 +71,7 @@ class Collector:
         self._first = ~self._none_first
         self._collected: list[Transitions] = []
         self._tripwire: Tripwire | None = None
-        self._generator_when_left: Any = None
+        self._state_when_left = _EnvState(None, None)
 
     def __iter__(self) -> Iterator[Transitions]:
         while True:
@@ -126,7 +139,7 @@ class Collector:
         """Gives the env into other hands, and watches whether they move it."""
         self._actor.upcoming = None
         if self._tripwire is None and self._situation is not None:
-            self._generator_when_left = self._generator_state()
+            self._state_when_left = self._env_state()
             self._tripwire = Tripwire(self.env)
 
     def take_back(self) -> bool:
@@ -139,14 +152,22 @@ class Collector:
             self.break_off()
         return tripwire.tripped
 
-    def _generator_state(self) -> Any:
-        return self._envs.generator_state() if isinstance(self._envs, SingleEnv) else None
+    def _env_state(self) -> _EnvState:
+        generator = self._envs.generator_state() if isinstance(self._envs, SingleEnv) else None
+        return _EnvState(generator, self._wrappers.state())
 
-    def snapshot(self) -> _stored.Position:
+    def snapshot(self) -> Snapshot:
         """What `resume` needs to go on in mid-episode, or why it cannot."""
+        state = self._env_state() if self._tripwire is None else self._state_when_left
+        snapshot = self._place_in_episode(state.generator)
+        if state.wrappers is not None:
+            snapshot["wrappers"] = state.wrappers
+        return snapshot
+
+    def _place_in_episode(self, generator_state: Any) -> Snapshot:
         if not isinstance(self._envs, SingleEnv):
             return {"lost": "the episodes of a vector env cannot be played again"}
-        episode = self._envs.episode(self._generator_state() if self._tripwire is None else self._generator_when_left)
+        episode = self._envs.episode(generator_state)
         if episode is None or self._situation is None:
             return {"lost": "the episode was broken off, or too long to keep"}
         return {
@@ -157,15 +178,35 @@ class Collector:
             "return_so_far": float(self.statistics.totals[0]),
         }
 
-    def resume(self, position: _stored.Position) -> str | None:
-        """Brings the env to where a snapshot was taken. If that fails, returns the reason."""
+    def resume(self, snapshot: Snapshot) -> None:
+        """Brings the env to where a snapshot was taken, and warns of what it cannot bring back."""
+        wrappers = snapshot.get("wrappers")
+        if wrappers is not None:
+            self._wrappers.set_statistics(wrappers["statistics_at_reset"])
+        if (lost := self._play_again(snapshot)) is not None:
+            if wrappers is not None:
+                self._wrappers.set_statistics(wrappers["statistics"])
+            warnings.warn(f"The agent is restored exactly, but its episodes start afresh: {lost}.", stacklevel=2)
+        elif differences := self._wrappers.differences(wrappers):
+            warnings.warn(
+                f"The agent is restored exactly, but the env's wrappers are not: {', '.join(differences)} held other "
+                "values when it was saved. If they affect observations or rewards, save and restore them yourself.",
+                stacklevel=2,
+            )
+
+    def _play_again(self, position: _stored.Position) -> str | None:
+        """If it fails, returns the reason."""
         if "lost" in position:
             return position["lost"]
         if not isinstance(self._envs, SingleEnv):
             return "it was saved with a single env, and this is a vector env"
-        observed = self._envs.play_again(position["episode"])
+        observed, total = self._envs.play_again(position["episode"]) or (None, 0.0)
         if observed is None or not same_leaves([leaf[0] for leaf in observed.leaves], position["observation"]):
             return "the env went another way when its episode was played again from its generator"
+        if not np.isclose(total, position["return_so_far"], equal_nan=True):
+            return (
+                "the env paid other rewards when its episode was played again, so it keeps something between episodes"
+            )
         played = len(position["episode"]["actions"])
         self._first = np.array([played == 0])
         self.statistics.totals[0], self.statistics.lengths[0] = position["return_so_far"], played

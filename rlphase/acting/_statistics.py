@@ -42,7 +42,7 @@ class Statistics:
         for key in self.info_keys:
             self._note(key, step)
         if step.ended is not None:
-            self._end(np.flatnonzero(step.ended), step.infos)
+            self._end(np.flatnonzero(step.ended), step)
 
     def drain(self) -> tuple[list[Episode], list[tuple[str, float, float]]]:
         """The episodes that have ended, and the name, count and sum of each number found in `info`."""
@@ -58,7 +58,8 @@ class Statistics:
                 raise TypeError(f"log_info names {key!r}, but info[{key!r}] is {value!r}. It must be one number.")
             self._infos.append((f"info/{key}", 1, number))
 
-    def _end(self, indices: np.ndarray, infos: _info.Infos) -> None:
+    def _end(self, indices: np.ndarray, step: EnvStep) -> None:
+        infos = step.infos
         for index, total, length in zip(
             indices.tolist(), self.totals[indices].tolist(), self.lengths[indices].tolist()
         ):
@@ -67,7 +68,7 @@ class Statistics:
                 success, own = (_info.last_entry(infos, key, index) for key in ("is_success", "episode"))
             if isinstance(own, dict) and (own_total := _as_number(own.get("r"))) is not None:
                 self._env_counts, total, length = True, own_total, int(_as_number(own.get("l")) or length)
-            elif self._env_counts:
+            elif self._env_counts and step.terminated[index]:  # A life was lost. A time-out ends the whole episode.
                 continue
             self.episodes.append(Episode(total, length, None if success is None else bool(success)))
         self.totals[indices] = self.lengths[indices] = 0

@@ -1,14 +1,12 @@
 """Where training stands in its env, from one call of `train` to the next."""
 
-import warnings
 from collections.abc import Callable
 
 import numpy as np
 
-from rlphase import _stored
 from rlphase._compiled import map_tensors
 from rlphase._types import Env
-from rlphase.acting._collector import Collector
+from rlphase.acting._collector import Collector, Snapshot
 
 
 class Position:
@@ -17,22 +15,22 @@ class Position:
     def __init__(self) -> None:
         self._collector: Collector | None = None
         self._autoreset_mode: object = None
-        self._saved: _stored.Position | None = None
+        self._saved: Snapshot | None = None
 
     def collector(self, env: Env, autoreset_mode: object, make: Callable[[], Collector]) -> Collector:
         """One that goes on where the last call or a checkpoint left off, if it can."""
         if self._collector is None or self._collector.env is not env or autoreset_mode != self._autoreset_mode:
             collector, saved = make(), self._saved
             self.load(None)
-            if saved is not None and (lost := collector.resume(saved)) is not None:
-                warnings.warn(f"The agent is restored exactly, but its episodes start afresh: {lost}.", stacklevel=2)
+            if saved is not None:
+                collector.resume(saved)
             self._collector, self._autoreset_mode = collector, autoreset_mode
         return self._collector
 
-    def snapshot(self) -> _stored.Position | None:
+    def snapshot(self) -> Snapshot | None:
         return self._saved if self._collector is None else self._collector.snapshot()
 
-    def load(self, snapshot: _stored.Position | None) -> None:
+    def load(self, snapshot: Snapshot | None) -> None:
         if self._collector is not None:
             self._collector.take_back()
             self._collector.break_off()

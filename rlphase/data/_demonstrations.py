@@ -6,6 +6,7 @@ from collections.abc import Iterator, Sequence
 from typing import Any, overload
 
 import numpy as np
+import tensorflow as tf
 
 from rlphase import _archive
 from rlphase.data import _foreign
@@ -13,7 +14,8 @@ from rlphase.data._episode import Episode, checked
 from rlphase.envs._playing import play
 
 _KIND, _VERSION = "demonstrations", 1
-_STORED = ("observations", "actions", "rewards", "terminated")
+_ITEMS = "$items"
+"""Holds the pairs of a dict whose keys JSON would change, or the file format would take for its own."""
 _MINARI_ID = re.compile(r"[\w/-]+-v\d+")
 
 
@@ -64,7 +66,7 @@ class Demonstrations:
 
         Args:
             observations: `[T + 1, ...]`, the final one included; a dict or tuple of those for such spaces.
-            actions: `[T, ...]`. Leave them out to learn from observations alone.
+            actions: `[T, ...]`, or a dict or tuple of those. Leave them out to learn from observations alone.
             rewards: `[T]`. They are only reported.
             terminated: whether the task ended each episode. By default, the env's step limit tells.
         """
@@ -109,7 +111,7 @@ class Demonstrations:
 
     def save(self, path: _archive.PathLike) -> None:
         """Writes one versioned file, atomically, to exactly this path."""
-        _archive.write(path, _KIND, _VERSION, [{key: getattr(episode, key) for key in _STORED} for episode in self])
+        _archive.write(path, _KIND, _VERSION, [_to_stored(episode) for episode in self])
 
     @property
     def returns(self) -> np.ndarray:
@@ -135,11 +137,37 @@ class Demonstrations:
         return f"Demonstrations({len(self)} episodes, {sum(map(len, self))} steps)"
 
 
-def _from_stored(fields: dict[str, Any]) -> tuple[Episode, bool]:
-    def with_tuples(nest: Any) -> Any:  # JSON has only lists.
-        if isinstance(nest, dict):
-            return {key: with_tuples(entry) for key, entry in nest.items()}
-        return tuple(map(with_tuples, nest)) if isinstance(nest, list) else nest
+def _to_stored(episode: Episode) -> dict[str, Any]:
+    return {
+        "observations": _to_json(episode.observations),
+        "actions": _to_json(episode.actions),
+        "rewards": episode.rewards,
+        "terminated": episode.terminated,
+    }
 
-    episode = Episode(**fields | {key: with_tuples(fields[key]) for key in ("observations", "actions")})
+
+def _from_stored(fields: dict[str, Any]) -> tuple[Episode, bool]:
+    episode = Episode(**fields | {key: _from_json(fields[key]) for key in ("observations", "actions")})
     return episode, episode.has_final
+
+
+def _to_json(nest: Any) -> Any:
+    if isinstance(nest, tuple):
+        return [_to_json(entry) for entry in nest]
+    if not isinstance(nest, dict):
+        return nest
+    if all(isinstance(key, str) and not key.startswith("$") for key in nest):
+        return {key: _to_json(entry) for key, entry in nest.items()}
+    for key in nest:
+        if not all(isinstance(part, str | int | float | np.number) for part in tf.nest.flatten(key)):
+            raise TypeError(f"Cannot save the Dict key {key!r}. Use strings, numbers or tuples of them as keys.")
+    return {_ITEMS: [[key, _to_json(entry)] for key, entry in nest.items()]}
+
+
+def _from_json(nest: Any) -> Any:
+    if isinstance(nest, list):
+        return tuple(map(_from_json, nest))
+    if not isinstance(nest, dict):
+        return nest
+    items = nest.get(_ITEMS, nest.items())
+    return {_from_json(key): _from_json(entry) for key, entry in items}

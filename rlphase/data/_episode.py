@@ -62,9 +62,16 @@ def _nested(name: str, values: Any) -> Any:
     return tuple(_nested(name, entry) for entry in values) if isinstance(values, tuple) else _numbers(name, values)
 
 
-def _actions(values: Any) -> Any:
+def _has_columns(values: Any, steps: int) -> bool:
+    """Whether it is a nest of arrays that each have a row for every step."""
+    if isinstance(values, Mapping | tuple):
+        return all(_has_columns(part, steps) for part in (values.values() if isinstance(values, Mapping) else values))
+    return (isinstance(values, list) or np.ndim(values) > 0) and len(values) == steps
+
+
+def _actions(values: Any, steps: int) -> Any:
     """One array where they make one, as the rows of a Tuple of scalars do. Else the nest of the space."""
-    if isinstance(values, Mapping):
+    if isinstance(values, Mapping) or (isinstance(values, tuple) and values and _has_columns(values, steps)):
         return _nested("actions", values)
     try:
         return _numbers("actions", values)
@@ -78,16 +85,21 @@ def _actions(values: Any) -> Any:
 
 def checked(episode: Episode, *, has_final: bool) -> Episode:
     """A copy in arrays, or a ValueError that says what is wrong with the episode."""
+    observations = _nested("observations", episode.observations)
+    if not (leaves := tf.nest.flatten(observations)):
+        raise ValueError("it has no observations.")
     episode = Episode(
-        _nested("observations", episode.observations),
-        None if episode.actions is None else _actions(episode.actions),
+        observations,
+        None if episode.actions is None else _actions(episode.actions, len(leaves[0]) - has_final),
         None if episode.rewards is None else _numbers("rewards", episode.rewards).astype(np.float64).ravel(),
         None if episode.terminated is None else bool(episode.terminated),
     )
     steps = len(episode)
     if steps < 1:
         raise ValueError("it has no steps.")
-    for leaf in tf.nest.flatten(episode.observations):
+    if episode.actions is not None and any(len(leaf) != steps for leaf in tf.nest.flatten(episode.actions)):
+        raise ValueError("the parts of its actions differ in their numbers of steps.")
+    for leaf in leaves:
         if len(leaf) != steps + has_final:
             raise ValueError(
                 f"it has {len(leaf)} observations for {steps} actions, but needs {steps + has_final}"

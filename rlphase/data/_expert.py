@@ -10,6 +10,7 @@ from rlphase.data._demonstrations import Demonstrations
 from rlphase.data._episode import Episode
 from rlphase.data._transitions import Steps
 from rlphase.spaces import Actions, Observations
+from rlphase.spaces._members import Structure
 
 
 def _stacked(rows: Any) -> Any:
@@ -22,6 +23,23 @@ def _without_unit_axes(rows: Any, space: Any) -> Any:
     rows = _stacked(rows)
     fits = isinstance(rows, np.ndarray) and [n for n in rows.shape[1:] if n != 1] == [n for n in space.shape if n != 1]
     return rows.reshape(len(rows), *space.shape) if fits else rows
+
+
+def _unstacked(rows: Any, space: Any) -> Any:
+    """Splits arrays whose second axis runs over the entries of a Tuple."""
+    if isinstance(space, spaces.Dict) and isinstance(rows, dict):
+        return {key: _unstacked(part, space.spaces.get(key)) for key, part in rows.items()}
+    if isinstance(space, spaces.Tuple) and isinstance(rows, np.ndarray) and rows.shape[1:2] == (len(space),):
+        rows = tuple(np.moveaxis(rows, 1, 0))
+    if isinstance(space, spaces.Tuple) and isinstance(rows, tuple):
+        return tuple(map(_unstacked, rows, space.spaces))
+    return rows
+
+
+def _fitted(rows: Any, space: Any, structure: Structure) -> Any:
+    """What was stored without knowing the space, in its nest and its shapes."""
+    picked = zip(structure.pick(_unstacked(rows, space)), structure.leaves)
+    return structure.nest([_without_unit_axes(part, leaf.space) for part, leaf in picked])
 
 
 class Expert:
@@ -50,8 +68,7 @@ class Expert:
 
     def _leaves(self, episode: Episode) -> list[np.ndarray]:
         codec = self._observations
-        picked = [_without_unit_axes(*pair) for pair in zip(codec.pick(episode.observations), codec.spaces)]
-        leaves = codec.split(codec.nest(picked), (len(episode) + episode.has_final,))
+        leaves = codec.split(_fitted(episode.observations, codec.space, codec), (len(episode) + episode.has_final,))
         for leaf, space in zip(leaves, codec.spaces):
             if isinstance(space, spaces.Box):
                 # Envs overstep their own bounds now and then, but not most of the time.
@@ -66,13 +83,10 @@ class Expert:
     def _chosen(self, episode: Episode) -> np.ndarray:
         if episode.actions is None:
             raise ValueError("it has no actions. Give them, or set GAILConfig(observations_only=True).")
-        structure = self._actions.structure
-        actions = episode.actions
-        if isinstance(self._actions.space, spaces.Tuple) and isinstance(actions, np.ndarray) and actions.ndim > 1:
-            actions = tuple(np.moveaxis(actions, 1, 0))
-        picked = zip(structure.pick(actions), structure.leaves)
-        actions = structure.nest([_without_unit_axes(rows, leaf.space) for rows, leaf in picked])
-        return self._actions.from_env(actions, (len(episode),))
+        codec, actions = self._actions, episode.actions
+        if isinstance(actions, tuple) and len(actions) == len(episode) and not isinstance(codec.space, spaces.Tuple):
+            actions = np.array(actions)  # As many steps as entries, so only the space tells that these are rows.
+        return codec.from_env(_fitted(actions, codec.space, codec.structure), (len(episode),))
 
     def sample_steps(self, generator: np.random.Generator, count: int) -> Steps:
         picks = generator.integers(len(self._rows), size=count)

@@ -13,6 +13,7 @@ from rlphase._types import Nest
 from rlphase.envs import _info
 from rlphase.envs._autoreset import Autoreset
 from rlphase.envs._checks import as_reward, as_rewards, checked_reset, checked_step
+from rlphase.envs._wrappers import Wrappers
 from rlphase.spaces import MASK, Actions, Observations
 from rlphase.spaces._members import BadRow
 
@@ -65,7 +66,8 @@ def observed_batch(observations: Observations, actions: Actions, batch: Nest, ma
     if masks is None and observations.has_mask:
         masks = batch.get(MASK)
     if masks is not None:
-        actions.check_playable(masks := actions.as_masks(masks, rows))
+        masks = actions.as_masks(actions.by_rows(masks, rows), rows)
+        actions.check_playable(masks)
     return Observed(observations.split(batch, (rows,)), masks)
 
 
@@ -74,15 +76,17 @@ class SingleEnv:
 
     count = 1
 
-    def __init__(self, env: Any, observations: Observations, actions: Actions, *, finite_rewards: bool) -> None:
-        self._env, self._observations, self._actions = env, observations, actions
-        self._finite_rewards, self._mask_method = finite_rewards, _info.mask_method(env) if actions.mask_size else None
+    def __init__(
+        self, env: Any, observations: Observations, actions: Actions, *, finite_rewards: bool, wrappers: Wrappers
+    ) -> None:
+        self._env, self._observations, self._actions, self._wrappers = env, observations, actions, wrappers
+        self._finite_rewards, self._mask_method = finite_rewards, _info.mask_method(env)
         self._origin: tuple[int | None, Any] | None = None
         self._played: list[np.ndarray] = []
 
     def _see(self, observation: Nest, info: dict[str, Any], *, goes_on: bool = True) -> Observed:
         mask = info.get(MASK)
-        if mask is None and self._mask_method is not None and not self._observations.has_mask:
+        if mask is None and self._mask_method is not None:
             mask = self._mask_method()
         seen = observed(self._observations, self._actions, observation, mask)
         if goes_on and seen.masks is not None:
@@ -91,6 +95,7 @@ class SingleEnv:
 
     def reset(self, seed: int | None) -> Observed:
         self._origin, self._played = (seed, None if seed is not None else self.generator_state()), []
+        self._wrappers.note_reset()
         return self._see(*checked_reset(self._env.reset(seed=seed)))
 
     def step(self, actions: np.ndarray) -> EnvStep:
@@ -115,9 +120,11 @@ class SingleEnv:
         return generator.bit_generator.state if isinstance(generator, np.random.Generator) else None
 
     def _set_generator_state(self, state: Any) -> bool:
-        generator, own = self._env.unwrapped.np_random, self.generator_state()
-        if own is None or state is None or own.keys() != state.keys() or own["bit_generator"] != state["bit_generator"]:
+        if state is not None and not _same_kind(self.generator_state(), state):
+            self._env.unwrapped.reset(seed=0)  # Some envs make their kind of generator only when they are seeded.
+        if not _same_kind(self.generator_state(), state):
             return False
+        generator = self._env.unwrapped.np_random
         if isinstance(generator, np.random.RandomState):
             generator.set_state(state)
         else:
@@ -131,18 +138,25 @@ class SingleEnv:
         seed, generator = self._origin
         return {"seed": seed, "generator": generator, "actions": np.array(self._played), "generator_now": generator_now}
 
-    def play_again(self, episode: _stored.PlayedEpisode) -> Observed | None:
-        """Leads the env through a saved episode. Returns what it then shows, or None if it went another way."""
+    def play_again(self, episode: _stored.PlayedEpisode) -> tuple[Observed, float] | None:
+        """Leads the env through a saved episode. Gives what it then shows and has paid; None if it went another way."""
         if episode["seed"] is None and not self._set_generator_state(episode["generator"]):
             return None
-        now = self.reset(episode["seed"])
+        now, total = self.reset(episode["seed"]), 0.0
         for actions in episode["actions"]:
             step = self.step(actions)
             if step.ended is not None:
                 return None
-            now = step.now
+            now, total = step.now, total + step.rewards.item()
         own, saved = tf.nest.flatten(self.generator_state()), tf.nest.flatten(episode["generator_now"])
-        return now if len(own) == len(saved) and all(map(np.array_equal, own, saved)) else None
+        return (now, total) if len(own) == len(saved) and all(map(np.array_equal, own, saved)) else None
+
+
+def _same_kind(state: Any, other: Any) -> bool:
+    """Whether two states are of one kind of generator."""
+    if state is None or other is None:
+        return False
+    return state.keys() == other.keys() and state["bit_generator"] == other["bit_generator"]
 
 
 class VectorEnv:
@@ -156,7 +170,7 @@ class VectorEnv:
         autoreset_mode: AutoresetMode | str | None,
     ) -> None:
         self._env, self._observations, self._actions = env, observations, actions
-        self._finite_rewards, self._mask_method = finite_rewards, _info.mask_method(env) if actions.mask_size else None
+        self._finite_rewards, self._mask_method = finite_rewards, _info.mask_method(env)
         self.count: int = env.num_envs
         self._autoreset = Autoreset(env, autoreset_mode)
 

@@ -2,6 +2,7 @@
 
 import contextlib
 import math
+from collections.abc import Mapping
 from typing import Any
 
 import gymnasium as gym
@@ -71,12 +72,13 @@ def wrapper_attribute(env: Any, name: str) -> Any:
 
 def checked_reset(result: Any) -> tuple[Any, Any]:
     """The observation and the info that `reset` gave."""
-    if not isinstance(result, tuple | list) or len(result) != 2 or not isinstance(result[1], dict | list | None):
+    if not isinstance(result, tuple | list) or len(result) != 2 or not isinstance(result[1], Mapping | list | None):
         raise TypeError(
             f"The env's `reset` must return (observation, info), but gave a {type(result).__name__}. "
             "End it with `return observation, {}`."
         )
-    return result[0], result[1] or {}
+    observation, info = result
+    return observation, dict(info) if isinstance(info, Mapping) else info or {}
 
 
 def checked_step(result: Any) -> tuple[Any, Any, Any, Any, Any]:
@@ -89,7 +91,9 @@ def checked_step(result: Any) -> tuple[Any, Any, Any, Any, Any]:
         )
     observation, reward, terminated, truncated, info = result
     if not isinstance(info, dict | list | None):
-        raise TypeError(f"The env's `step` must return a dict as its info, but gave {info!r}. Return {{}}.")
+        if not isinstance(info, Mapping):
+            raise TypeError(f"The env's `step` must return a dict as its info, but gave {info!r}. Return {{}}.")
+        info = dict(info)
     return observation, reward, terminated, truncated, info or {}
 
 

@@ -4,9 +4,12 @@ from collections.abc import Callable
 from typing import Any, TypeAlias
 
 import numpy as np
+from gymnasium import spaces
 
 from rlphase._types import Env
-from rlphase.envs._checks import all_have, is_vector, wrapper_attribute
+from rlphase.envs._checks import all_have, is_vector, space_of, wrapper_attribute
+from rlphase.spaces import MASK
+from rlphase.spaces._actions import has_choices
 
 Infos: TypeAlias = dict[str, Any] | list[dict[str, Any]]
 
@@ -48,7 +51,15 @@ def last_entry(infos: Infos, key: str, index: int) -> Any:
 
 
 def mask_method(env: Env) -> Callable[[], Any] | None:
-    """The env's `action_masks()`, which for a vector env gives a mask for each of its envs."""
+    """The env's `action_masks()`, which for a vector env gives a mask for each of its envs.
+
+    None also if the observations hold the mask, or the actions have nothing to mask.
+    """
+    observation_space = space_of(env, "observation")
+    if isinstance(observation_space, spaces.Dict) and MASK in observation_space.spaces:
+        return None
+    if not has_choices(space_of(env, "action")):
+        return None
     if not is_vector(env):
         method = wrapper_attribute(env, "action_masks")
         return method if callable(method) else None

@@ -7,11 +7,13 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 import numpy as np
+from gymnasium import spaces
+from gymnasium.utils.env_checker import data_equivalence
 from gymnasium.vector import AutoresetMode
-from gymnasium.vector.utils import batch_space, concatenate, create_empty_array, iterate
+from gymnasium.vector.utils import concatenate, create_empty_array
 
 from rlphase._checks import check_count
-from rlphase._types import Env, Nest
+from rlphase._types import Env, Nest, Space
 from rlphase.envs import _info
 from rlphase.envs._autoreset import Autoreset
 from rlphase.envs._checks import (
@@ -87,6 +89,15 @@ def _acting(agent: Any, explore: bool) -> Callable[[Nest, Nest, Any], tuple[Nest
     return act
 
 
+def _copied(space: Space, member: Nest, row: int | None = None) -> Nest:
+    """A copy of a member, or of one row of a batch, in the very nest of its space: an env may give lists for tuples."""
+    if isinstance(space, spaces.Dict):
+        return {key: _copied(part, member[key], row) for key, part in space.spaces.items() if key in member}
+    if isinstance(space, spaces.Tuple):
+        return tuple(_copied(part, entry, row) for part, entry in zip(space.spaces, member))
+    return copy.deepcopy(member if row is None else member[row])
+
+
 class _Player:
     def __init__(
         self, agent: Any, env: Any, *, explore: bool, max_steps: int | None, keep: bool, finite_rewards: bool
@@ -94,9 +105,7 @@ class _Player:
         self._act, self._env, self._mask_method = _acting(agent, explore), env, _info.mask_method(env)
         self._max_steps, self._keep, self._finite_rewards = max_steps, keep, finite_rewards
         self._unlimited = max_steps is None and step_limit(env) is None
-        self._batched_space = (
-            batch_space(space_of(env, "observation"), env.num_envs) if is_vector(env) else env.observation_space
-        )
+        self._observation_space, self._action_space = space_of(env, "observation"), space_of(env, "action")
 
     def _choose(self, played: Played, observation: Nest, state: Nest, mask: Any) -> tuple[Nest, Nest]:
         if self._unlimited and len(played.rewards) == LONGEST_UNLIMITED_EPISODE:
@@ -106,13 +115,13 @@ class _Player:
             )
         action, state = self._act(observation, state, mask)
         if self._keep:
-            played.observations.append(copy.deepcopy(observation))
-            played.actions.append(copy.deepcopy(action))
+            played.observations.append(_copied(self._observation_space, observation))
+            played.actions.append(_copied(self._action_space, action))
         return action, state
 
     def _finish(self, played: Played, final: Nest, terminated: Any, success: Any) -> Played:
         if self._keep:
-            played.observations.append(copy.deepcopy(final))
+            played.observations.append(_copied(self._observation_space, final))
         played.terminated, played.success = bool(terminated), None if success is None else bool(success)
         return played
 
@@ -121,7 +130,9 @@ class _Player:
             observation, info = checked_reset(self._env.reset(seed=seed if episode == 0 else None))
             played, state, terminated, truncated = Played(), None, False, False
             while not (terminated or truncated or len(played.rewards) == self._max_steps):
-                mask = info.get(MASK, self._mask_method and self._mask_method())
+                mask = info.get(MASK)
+                if mask is None and self._mask_method is not None:
+                    mask = self._mask_method()
                 action, state = self._choose(played, observation, state, mask)
                 observation, reward, terminated, truncated, info = checked_step(self._env.step(action))
                 played.rewards.append(as_reward(reward, must_be_finite=self._finite_rewards))
@@ -168,17 +179,17 @@ class _Player:
             states = [None if over else state for state, over in zip(states, ended)]
             if autoreset.mode is AutoresetMode.DISABLED and ended.any():
                 observations, infos = checked_reset(env.reset(options={"reset_mask": ended.copy()}))
-                for index, row, mask in zip(range(count), self._rows(observations), self._masks(infos)):
-                    if ended[index]:
-                        rows[index], masks[index] = row, mask
+                fresh_rows, fresh_masks = self._rows(observations), self._masks(infos)
+                autoreset.check_left_alone(np.array(list(map(data_equivalence, fresh_rows, rows))), ended)
+                for index in np.flatnonzero(ended):
+                    rows[index], masks[index] = fresh_rows[index], fresh_masks[index]
 
     def _rows(self, batch: Nest) -> list[Nest]:
-        return list(iterate(self._batched_space, copy.deepcopy(batch)))
+        return [_copied(self._observation_space, batch, index) for index in range(self._env.num_envs)]
 
     def _batch(self, actions: list[Nest]) -> Nest:
-        space = space_of(self._env, "action")
-        empty: Any = create_empty_array(space, len(actions))
-        return concatenate(space, actions, empty)
+        empty: Any = create_empty_array(self._action_space, len(actions))
+        return concatenate(self._action_space, actions, empty)
 
     def _masks(self, infos: _info.Infos) -> list[Any]:
         if self._mask_method is not None and not _info.has(infos, MASK):

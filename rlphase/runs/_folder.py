@@ -1,115 +1,140 @@
-"""A run's folder: its lock, config and logs."""
+"""A run's folder: its lock, its config and the names of its files."""
 
 import contextlib
-import csv
-import importlib.util
-import io
+import errno
 import json
-import sys
-from collections.abc import Mapping, Sequence
-from typing import IO, Any
+import re
+import warnings
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import Any
 
-import tensorflow as tf
+import filelock
+from keras.optimizers.schedules import LearningRateSchedule
 
 from rlphase import _archive
-from rlphase.runs._text import as_cell, from_cell
+from rlphase._types import Row
+from rlphase.runs._logs import Events, MetricsFile, is_metrics_file
 
-METRICS = "metrics.csv"
-
-if sys.platform == "win32":
-    import msvcrt
-
-    def _lock(file: IO[bytes]) -> None:
-        msvcrt.locking(file.fileno(), msvcrt.LK_NBLCK, 1)
-else:
-    import fcntl
-
-    def _lock(file: IO[bytes]) -> None:
-        fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+_NO_LOCKS = (errno.ENOLCK, errno.ENOSYS, errno.ENOTSUP, errno.EOPNOTSUPP)
+_LEFTOVER = re.compile(rf"\.[0-9a-f]{{32}}{re.escape(_archive.PARTIAL)}")
+_ADDRESS = re.compile(r" at 0x[0-9a-fA-F]+")
+_NAMES_OF_A_RUN = ("agent", "seed", "observation_space", "action_space")
 
 
 class Folder:
-    """Holds a run's folder until `close`. The system frees the lock if the process dies."""
+    """The files of a run. `opened` gives one."""
 
-    def __init__(self, path: _archive.PathLike, *, resume: bool) -> None:
-        self._path, name = _archive.as_path(path), repr(str(path))
-        self.latest, self.best, self._config = (self._path / n for n in ("latest.ckpt", "best.ckpt", "config.json"))
-        self._columns: list[str] = []
-        self._events: Any = None
-        try:
-            self._path.mkdir(parents=True, exist_ok=True)
-            self._lock = open(self._path / ".lock", "ab")  # noqa: SIM115
-        except OSError as error:
-            raise OSError(
-                error.errno, f"Cannot write to run_dir {name}: {error.strerror}. Choose another folder."
-            ) from error
-        try:
-            _lock(self._lock)
-        except OSError:
-            self.close()
-            raise RuntimeError(f"Another process is using run_dir {name}. Stop it, or choose another folder.") from None
-        if not resume and any(file.exists() for file in (self._config, self.latest, self.best, self._path / METRICS)):
-            self.close()
-            raise FileExistsError(
-                f"run_dir {name} already holds a run. Pass resume=True to go on with it, or choose another folder."
-            )
-        for leftover in self._path.glob(f".*{_archive.PARTIAL}"):
-            leftover.unlink()
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self.latest = path / "latest.ckpt"
+        self.best = path / "best.ckpt"
+        self.metrics = MetricsFile(metrics_path(path))
+        self._config = _own_path(path / "config.json", lambda file: _read_config(file) is not None)
+        self._events: Events | None = None
 
-    def begin(self, config: Mapping[str, Any], history: Sequence[Mapping[str, float]]) -> None:
-        """Writes the config, and drops the rows that were logged after the checkpoint."""
+    def holds_a_run(self) -> bool:
+        return any(file.exists() for file in (self._config, self.latest, self.best, self.metrics.path))
+
+    def was_written_by(self, config: Mapping[str, Any]) -> bool:
+        """Whether the run here is that of an agent of this class, seed and spaces."""
+        stored = _read_config(self._config)
+        return stored is not None and all(stored[key] == config[key] for key in _NAMES_OF_A_RUN)
+
+    def begin(self, config: Mapping[str, Any], history: Sequence[Row], steps: int) -> None:
+        """Writes the config, and drops what was logged after `steps`, where the run goes on."""
         with _archive.replacing(self._config) as file:
-            file.write(json.dumps(config, indent=2, default=repr).encode())
-        self._rewrite(history)
-        if importlib.util.find_spec("tensorboard"):
-            self._events = tf.summary.create_file_writer(str(self._path / "tensorboard"))
+            file.write(json.dumps(config, indent=2, default=_described).encode())
+        self.metrics.write(history)
+        if Events.available():
+            self._events = Events(self.path / "tensorboard", steps)
 
-    def _rewrite(self, history: Sequence[Mapping[str, float]]) -> None:
-        self._columns = list(dict.fromkeys(["steps", *(key for row in history for key in row)]))
-        text = io.StringIO()
-        csv.writer(text).writerows([map(as_cell, self._columns), *map(self._cells, history)])
-        with _archive.replacing(self._path / METRICS) as file:
-            file.write(text.getvalue().encode())
-
-    def _cells(self, row: Mapping[str, Any]) -> list[Any]:
-        values = [row.get(column, "") for column in self._columns]
-        return [as_cell(value) if isinstance(value, str) else value for value in values]
-
-    def log(self, history: Sequence[Mapping[str, float]]) -> None:
+    def log(self, history: Sequence[Row]) -> None:
         """Adds the last row of the history to the logs."""
-        row = history[-1]
-        if row.keys() <= set(self._columns):
-            with open(self._path / METRICS, "a", newline="", encoding="utf-8") as file:
-                csv.writer(file).writerow(self._cells(row))
-        else:
-            self._rewrite(history)
+        self.metrics.add_last(history)
         if self._events is not None:
-            with self._events.as_default(step=row["steps"]):
-                for key, value in row.items():
-                    if key != "steps" and not isinstance(value, str):
-                        tf.summary.scalar(key, value)
-            self._events.flush()
+            self._events.add(history[-1])
 
     def close(self) -> None:
         if self._events is not None:
             self._events.close()
-        self._lock.close()
+        self.metrics.catch_up()
 
 
-def read_metrics(run_dir: _archive.PathLike) -> list[dict[str, float]]:
+@contextlib.contextmanager
+def opened(run_dir: _archive.PathLike, *, resume: bool) -> Iterator[Folder]:
+    """Holds a run's folder for the length of a block."""
     path = _archive.as_path(run_dir)
-    with open(path / METRICS if path.is_dir() else path, newline="", encoding="utf-8-sig") as file:
-        try:
-            return [_numbers(row) for row in csv.DictReader(file)]
-        except (ValueError, TypeError, KeyError, AttributeError) as error:
-            raise ValueError(f"{file.name!r} is not as rlphase wrote it ({error}). Pass the history itself.") from None
+    with _locked(path), contextlib.closing(Folder(path)) as folder:
+        if folder.holds_a_run() and not resume:
+            raise FileExistsError(
+                f"run_dir {str(path)!r} already holds a run. Pass resume=True to go on with it, or choose another "
+                "folder."
+            )
+        for file in path.iterdir():
+            if _LEFTOVER.fullmatch(file.name) and file.is_file():
+                file.unlink()
+        yield folder
 
 
-def _numbers(row: Mapping[str, str]) -> dict[str, float]:
-    """Leaves out empty cells, and the text that a callback may have added."""
-    numbers = {"steps": float(row["steps"])}
-    for key, cell in row.items():
-        name = from_cell(key)
-        with contextlib.suppress(ValueError):
-            numbers[name] = float(cell)
-    return numbers
+@contextlib.contextmanager
+def _locked(path: Path) -> Iterator[None]:
+    """The system frees the lock if the process dies, and filelock keeps it from forked children."""
+    name = repr(str(path))
+    lock = filelock.FileLock(path / ".lock", fallback_to_soft=False)  # A soft lock would outlive a crash.
+    try:
+        path.mkdir(parents=True, exist_ok=True)
+        lock.acquire(timeout=0)
+    except filelock.Timeout:
+        raise RuntimeError(f"Another process is using run_dir {name}. Stop it, or choose another folder.") from None
+    except OSError as error:
+        if error.errno not in _NO_LOCKS:
+            message = f"Cannot write to run_dir {name}: {error.strerror}. Choose another folder."
+            raise OSError(error.errno, message) from error
+        warnings.warn(
+            f"The file system of run_dir {name} cannot lock files ({error.strerror}), so a second process would not "
+            "be kept out. Make sure that only one uses this folder.",
+            stacklevel=2,
+        )
+    try:
+        yield
+    finally:
+        lock.release()
+
+
+def metrics_path(folder: Path) -> Path:
+    return _own_path(folder / "metrics.csv", is_metrics_file)
+
+
+def _own_path(usual: Path, is_ours: Callable[[Path], bool]) -> Path:
+    """The usual path, unless another program's file is there."""
+    aside = usual.with_name(f"rlphase_{usual.name}")
+    return aside if aside.exists() or (usual.exists() and not is_ours(usual)) else usual
+
+
+def _read_config(path: Path) -> dict[str, Any] | None:
+    """None if there is no config that rlphase wrote."""
+    try:
+        config = json.loads(path.read_bytes())
+    except (OSError, ValueError):
+        return None
+    is_ours = isinstance(config, dict) and config.keys() >= {*_NAMES_OF_A_RUN, "config"}
+    return config if is_ours else None
+
+
+def _described(value: Any) -> str:
+    """A setting that JSON has no form for, in words that are the same in every process."""
+    text = repr(value)
+    for part in (value, getattr(value, "learning_rate", None)):
+        if isinstance(part, LearningRateSchedule):
+            text = text.replace(repr(part), _described_schedule(part))
+    return _ADDRESS.sub("", text)
+
+
+def _described_schedule(schedule: LearningRateSchedule) -> str:
+    try:
+        settings = schedule.get_config()
+    except NotImplementedError:
+        settings = {}
+    arguments = ", ".join(f"{key}={_described(value)}" for key, value in settings.items() if key != "name")
+    return f"{type(schedule).__name__}({arguments})"

@@ -6,11 +6,12 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
-import tensorflow as tf
 
+from rlphase._archive import as_path
 from rlphase._checks import import_extra
 from rlphase.phase import EVAL
-from rlphase.runs._folder import read_metrics
+from rlphase.runs._folder import metrics_path
+from rlphase.runs._logs import read_metrics
 
 
 def _axes(ax: Any) -> Any:
@@ -25,9 +26,17 @@ def _is_path(value: Any) -> bool:
     return isinstance(value, str | os.PathLike)
 
 
+def _history(run: Any) -> Sequence[Mapping[str, Any]]:
+    if not _is_path(run):
+        return run
+    path = as_path(run)
+    return read_metrics(metrics_path(path) if path.is_dir() else path)
+
+
 def _curve(run: Any, metric: str) -> np.ndarray:
-    history = read_metrics(run) if _is_path(run) else run
-    points = [(row["steps"], row[metric]) for row in history if not math.isnan(row.get(metric, math.nan))]
+    history = _history(run)
+    points = [(row["steps"], row.get(metric, math.nan)) for row in history]
+    points = [(steps, value) for steps, value in points if not isinstance(value, str) and not math.isnan(value)]
     if not points:
         found = sorted({key for row in history for key in row})
         raise ValueError(f"A run has no values of {metric!r}. Its metrics are {found}; pass one as metric=.")
@@ -56,7 +65,8 @@ def plot_learning_curves(runs: Any, *, metric: str = "train/return", ax: Any = N
             ax.fill_between(
                 steps, np.nanmin(values, 0), np.nanmax(values, 0), color=lines[-1].get_color(), alpha=0.18, lw=0
             )
-    ax.set(xlabel="env steps", ylabel=metric)
+    ax.set_xlabel("env steps")
+    ax.set_ylabel(metric, parse_math=False)
     ax.xaxis.set_major_formatter(import_extra("matplotlib.ticker", "plot").EngFormatter(sep=""))
     if isinstance(runs, Mapping):
         for text in ax.legend(lines, list(map(str, groups)), frameon=False).get_texts():
@@ -68,7 +78,8 @@ def plot_return_distribution(agent: Any, observation: Any, state: Any = None, *,
     """Draws what a `CategoricalDQN` expects of each action in one observation, and returns the figure."""
     if not hasattr(agent, "support"):
         raise TypeError(f"A {type(agent).__name__} learns no distribution of returns. Pass a CategoricalDQN.")
-    outputs, _ = agent.predict(tf.nest.map_structure(lambda x: np.asarray(x)[None], observation), state, phase=EVAL)
+    codec = agent.actor.preprocessor.observations
+    outputs, _ = agent.predict(codec.nest([leaf[None] for leaf in codec.split(observation)]), state, phase=EVAL)
     ax, support = _axes(ax), agent.support
     edges = np.append(support, 2 * support[-1] - support[-2]) - (support[1] - support[0]) / 2
     for action, (mass, mean) in enumerate(

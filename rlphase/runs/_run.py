@@ -8,25 +8,24 @@ import numbers
 import signal
 import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from typing import Any, Protocol, TypeAlias
+from typing import Any, TypeAlias
 
 import numpy as np
 from gymnasium.vector import AutoresetMode
 
 from rlphase._archive import PathLike
 from rlphase._checks import check_count
-from rlphase._signals import HeldSignals
+from rlphase._signals import HeldSignals, left_half_done
 from rlphase._types import Env, Row
-from rlphase.acting._policy import Policy
 from rlphase.acting._statistics import Episode
 from rlphase.envs._checks import is_vector
 from rlphase.envs._playing import check_env_of
-from rlphase.runs import _checkpoints
+from rlphase.runs import _checkpoints, _resuming
 from rlphase.runs._evaluation import evaluate
-from rlphase.runs._folder import Folder
+from rlphase.runs._folder import Folder, opened
 from rlphase.runs._means import Means, Total
 from rlphase.runs._progress import Progress
-from rlphase.runs._registry import Registry
+from rlphase.runs._resuming import Trainee
 
 _EVAL_EVERY = 10_000
 _SECONDS_BETWEEN_CHECKPOINTS = 300
@@ -38,22 +37,6 @@ Callback: TypeAlias = Callable[[Any, Row], object]
 
 class StopTraining(Exception):
     """Raise this in a callback to end `train` normally."""
-
-
-class Trainee(Protocol):
-    """What a run needs of its agent."""
-
-    registry: Registry
-
-    @property
-    def policy(self) -> Policy: ...
-    @property
-    def seed(self) -> int: ...
-    @property
-    def steps(self) -> int: ...
-    @property
-    def updates(self) -> int: ...
-    def restore(self, path: PathLike) -> None: ...
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -98,6 +81,8 @@ class Run:
         self._means, self._best = Means(), -math.inf
         self._episodes: collections.deque[Episode] = collections.deque(maxlen=_RECENT_EPISODES)
         self._folder: Folder | None = None
+        self._saved: int | None = None
+        """The steps of the latest checkpoint."""
         self._signals = HeldSignals(signal.SIGINT, *([signal.SIGTERM] if options.run_dir is not None else []))
         self._eval_every = None if options.eval_env is None else options.eval_every or _EVAL_EVERY
 
@@ -106,10 +91,10 @@ class Run:
         agent, options = self._agent, self._options
         with self._signals, contextlib.ExitStack() as cleanup:
             if options.run_dir is not None:
-                self._folder = cleanup.enter_context(contextlib.closing(Folder(options.run_dir, resume=options.resume)))
+                self._folder = cleanup.enter_context(opened(options.run_dir, resume=options.resume))
                 self._open(self._folder)
             self.end = options.steps + (0 if options.resume else agent.steps)
-            self._saved, self._saved_at = agent.steps, time.monotonic()
+            self._saved_at = time.monotonic()
             self._take_metrics()  # They are from before this run.
             self._count_from_here()
             self._progress = Progress(type(agent).__name__, agent.steps, self.end, shown=options.progress is not False)
@@ -118,19 +103,16 @@ class Run:
                 with contextlib.suppress(StopTraining):
                     yield self
             except BaseException as error:
-                # Ctrl-C also reaches the processes of an async env, which then fail in their own way.
-                if isinstance(error, KeyboardInterrupt) or self._signals.received is not None:
-                    self._save()
+                self._save_despite(error)
                 raise
             self._save()
 
     def _open(self, folder: Folder) -> None:
-        if self._options.resume and folder.latest.exists():
-            self._agent.restore(folder.latest)
-            self._load(_checkpoints.read(folder.latest)["run"])
-        if folder.best.exists():  # It may be newer than the latest checkpoint.
-            self._best = (_checkpoints.read(folder.best)["run"] or {}).get("eval/return", -math.inf)
-        folder.begin(self._agent.registry.all_settings() | {"seed": self._agent.seed}, self.history)
+        if self._options.resume:
+            self._saved, run = _resuming.resume(self._agent, folder)
+            self._load(run)
+            self._best = _resuming.best_return(folder)
+        folder.begin(_resuming.config_of(self._agent), self.history, self._agent.steps)
 
     def _count_from_here(self) -> None:
         """Starts the stretch to the next log point. A callback may have moved the agent to other steps."""
@@ -196,10 +178,10 @@ class Run:
         row |= Means(self._means.drain()).result() | agent.policy.metrics(agent.steps)
         row |= agent.registry.status(agent.steps)
         row["steps_per_second"] = (agent.steps - self._logged) / max(time.monotonic() - self._logged_at, 1e-9)
-        if evaluated:
-            row |= self._evaluate()
         added: Row = {}
         try:
+            if evaluated:
+                row |= self._evaluate()
             for callback in self._options.callbacks:
                 self._call(callback, row, added)
         finally:
@@ -235,12 +217,25 @@ class Run:
             _checkpoints.save(self._agent.registry, self._folder.latest, memory=True, run=run)
             self._saved, self._saved_at = self._agent.steps, time.monotonic()
 
-    def _load(self, run: dict[str, Any] | None) -> None:
-        if run is not None:
-            # One NaN object, so that equal histories compare as equal.
-            self.history = [{key: x if x == x else math.nan for key, x in row.items()} for row in run["history"]]
-            self._episodes.extend(Episode(*episode) for episode in run["episodes"])
-            self._means = Means(run["means"])
+    def _save_despite(self, error: BaseException) -> None:
+        """Saves a sound agent on the error's way out. If it cannot, it says so in a note on the error."""
+        if self._folder is None or self._agent.steps in (0, self._saved):
+            return
+        if left_half_done(error):
+            error.add_note("No checkpoint was written, because this error may have left the agent half changed.")
+        elif not _resuming.has_finite_weights(self._agent):
+            error.add_note("No checkpoint was written, because the agent's weights are not finite.")
+        else:
+            try:
+                self._save()
+            except Exception as failure:
+                error.add_note(f"No checkpoint could be written: {failure}")
+
+    def _load(self, run: dict[str, Any]) -> None:
+        # One NaN object, so that equal histories compare as equal.
+        self.history = [{key: x if x == x else math.nan for key, x in row.items()} for row in run["history"]]
+        self._episodes.extend(Episode(*episode) for episode in run.get("episodes", ()))
+        self._means = Means(run.get("means", ()))
 
 
 def _about(prefix: str, episodes: Sequence[Episode]) -> Row:

@@ -10,12 +10,13 @@ from gymnasium import spaces
 
 from rlphase._defaults import Defaults
 from rlphase._types import Nest, Space
-from rlphase.spaces._members import BadRow, Leaf, Structure, choices, one_hot
+from rlphase.spaces._members import BadRow, Leaf, Structure, choices, leaf_spaces, one_hot
 
 _MOST_CHOICES = 256
 """An integer Box with more values for an entry is a range of amounts, which are rounded."""
 _NO_BOUND = 1e30
 """Some envs write "no bound" as the largest float."""
+_LARGEST_WHOLE_FLOAT32 = 2**24
 
 
 class _Choices:
@@ -47,12 +48,8 @@ class _Amounts:
     def __init__(self, leaf: Leaf, defaults: Defaults) -> None:
         space = self._space = leaf.space
         self._shape, self.size, self._whole = (-1, *space.shape), math.prod(space.shape), space.dtype.kind != "f"
-        low, high = (bound.astype(np.float64).ravel() for bound in (space.low, space.high))
-        if self._whole:  # Stay where a float converts exactly.
-            low, high = np.maximum(low, -(2.0**30)), np.minimum(high, 2.0**30)
-        self._low, self._high = low, high
-        limit = 2.0**30 if self._whole else _NO_BOUND
-        has_low, has_high = low > -limit, high < limit
+        self._low, self._high = low, high = _limits(space, np.float64)
+        has_low, has_high = _has_bounds(space)
         self.bounded = has_low & has_high
         start, end = np.where(self.bounded, low, -1.0), np.where(self.bounded, high, 1.0)
         cuts_low, cuts_high = has_low & ~has_high & (low > -1), has_high & ~has_low & (high < 1)
@@ -63,15 +60,17 @@ class _Amounts:
             end = np.where(cuts_low, bound + width, np.where(cuts_high, bound, end))
         self._centre, self._radius = (end + start) / 2, (end - start) / 2
         self._divisor = np.where(self._radius > 0, self._radius, 1.0)
+        is_large = self._whole and np.abs([start, end]).max() > _LARGEST_WHOLE_FLOAT32
+        self._graph_dtype = np.float64 if space.dtype == np.float64 or is_large else np.float32
 
     def to_env(self, own: np.ndarray) -> np.ndarray:
         values = np.minimum(np.maximum(self._centre + self._radius * own, self._low), self._high)
         return (np.rint(values) if self._whole else values).reshape(self._shape).astype(self._space.dtype)
 
     def to_env_in_graph(self, own: tf.Tensor) -> tf.Tensor:
-        dtype = np.float64 if self._space.dtype == np.float64 else np.float32
-        with np.errstate(over="ignore"):
-            centre, radius, low, high = (x.astype(dtype) for x in (self._centre, self._radius, self._low, self._high))
+        dtype = self._graph_dtype
+        centre, radius = self._centre.astype(dtype), self._radius.astype(dtype)
+        low, high = _limits(self._space, dtype)
         values = tf.minimum(tf.maximum(centre + radius * tf.cast(own, dtype), low), high)
         return tf.cast(tf.reshape(tf.round(values) if self._whole else values, self._shape), self._space.dtype)
 
@@ -85,6 +84,26 @@ class _Amounts:
             np.clip((x - self._centre) / self._divisor, -_NO_BOUND, _NO_BOUND) for x in (self._low, self._high)
         )
         return tf.clip_by_value(own, low.astype(np.float32), high.astype(np.float32))
+
+
+def _limits(space: spaces.Box, dtype: type[np.floating]) -> tuple[np.ndarray, np.ndarray]:
+    """The flat bounds as floats. Where a float cannot hold a whole number, it is the nearest one inside the Box."""
+    low, high = space.low.ravel().astype(dtype), space.high.ravel().astype(dtype)
+    if space.dtype.kind != "f":  # Python compares its floats and integers exactly.
+        below = low.astype(object) < space.low.ravel().astype(object)
+        above = high.astype(object) > space.high.ravel().astype(object)
+        low[below] = np.nextafter(low[below], np.inf)
+        high[above] = np.nextafter(high[above], -np.inf)
+    return low, high
+
+
+def _has_bounds(space: spaces.Box) -> tuple[np.ndarray, np.ndarray]:
+    """Which entries have a lower and an upper bound. The extremes of a wide dtype stand for none."""
+    low, high = space.low.ravel(), space.high.ravel()
+    if space.dtype.kind == "f":
+        return low.astype(np.float64) > -_NO_BOUND, high.astype(np.float64) < _NO_BOUND
+    extremes, is_narrow = np.iinfo(space.low.dtype), space.dtype.itemsize < 4
+    return is_narrow | (low > extremes.min) | (low == 0), is_narrow | (high < extremes.max)
 
 
 def _refuse_outside(outside: np.ndarray, member: np.ndarray, space: Space) -> None:
@@ -101,6 +120,11 @@ def _is_amount(space: Any) -> bool:
     return space.dtype.kind == "f" or (space.high.astype(float) - space.low.astype(float)).max() >= _MOST_CHOICES
 
 
+def has_choices(space: Space) -> bool:
+    """Whether a space has anything that a mask could rule out."""
+    return not all(map(_is_amount, leaf_spaces(space)))
+
+
 class Actions:
     """Translates between members of an action space and the agent's own form of an action.
 
@@ -114,6 +138,8 @@ class Actions:
 
     def __init__(self, space: Space, defaults: Defaults | None = None) -> None:
         self.space, self.structure = space, Structure(space, "action")
+        if any(0 in leaf.shape for leaf in leaf_spaces(space)):
+            raise ValueError(f"The action space {space} has a part that holds nothing. Leave that part out.")
         self._parts = [
             _Amounts(leaf, defaults or Defaults()) if _is_amount(leaf.space) else _Choices(leaf)
             for leaf in self.structure.leaves
@@ -129,7 +155,12 @@ class Actions:
         self.bounded = all(part.bounded.all() for part in amounts)
         self.shape: tuple[int, ...] = () if self.discrete else (self.size,)
         self.dtype = np.float32 if amounts else np.int32
-        self.mask_size = 0 if isinstance(space, spaces.MultiBinary) else int(self.sizes.sum())
+        self.mask_size = int(self.sizes.sum())
+        # A member of a Box is an array even if it has no axes, and one of a Discrete space is a number.
+        self._first_rows = [
+            (0, ...) if leaf.space.shape == () and not isinstance(leaf.space, spaces.Discrete) else 0
+            for leaf in self.structure.leaves
+        ]
 
     def bounds(self) -> list[list[float]] | None:
         boxes = [leaf.space for leaf in self.structure.leaves if isinstance(leaf.space, spaces.Box)]
@@ -147,7 +178,8 @@ class Actions:
 
     def first_to_env(self, actions: np.ndarray) -> Nest:
         """The member that the first row stands for."""
-        return self.structure.nest([part.to_env(own)[0] for part, own in zip(self._parts, self._apart(actions))])
+        parts = zip(self._parts, self._apart(actions), self._first_rows)
+        return self.structure.nest([part.to_env(own)[first] for part, own, first in parts])
 
     def to_env_in_graph(self, actions: tf.Tensor) -> Nest:
         """`to_env` on tensors."""
@@ -179,10 +211,22 @@ class Actions:
             chosen = np.concatenate([generator.uniform(-1.0, 1.0, (rows, self.amounts)), chosen], axis=1)
         return chosen.reshape(rows, *self.shape).astype(self.dtype)
 
+    def by_rows(self, masks: Nest, rows: int) -> Nest:
+        """A user's batch of masks with the rows along the first axis. It may be a tuple with a mask for each row."""
+        parts = _parts_of(masks)
+        if all(part.ndim == 1 for part in parts):
+            return np.concatenate(parts)
+        if any(part.shape[:1] != (rows,) for part in parts):
+            raise ValueError(
+                f"The action masks have the shapes {[part.shape for part in parts]}, but there are {rows} "
+                f"observations. Pass one array of shape ({rows}, {self.mask_size})."
+            )
+        return masks
+
     def as_masks(self, masks: Nest, rows: int) -> np.ndarray:
         """Checked copies of `rows` masks, as `[rows, mask_size]`. A nest holds a part for each choice."""
         if not self.mask_size:
-            raise ValueError(f"Action masks need Discrete or MultiDiscrete actions, not {self.space}.")
+            raise ValueError(f"Action masks need Discrete, MultiDiscrete or MultiBinary actions, not {self.space}.")
         parts = _parts_of(masks)
         if (found := sum(part.size for part in parts)) != rows * self.mask_size:
             raise ValueError(
@@ -217,5 +261,5 @@ def _parts_of(masks: Nest) -> list[np.ndarray]:
     if isinstance(masks, dict):
         masks = tuple(masks[key] for key in sorted(masks))
     if isinstance(masks, tuple) or (isinstance(masks, list) and len({np.size(part) for part in masks}) > 1):
-        return [array for part in masks for array in _parts_of(part)]
+        return [array for part in masks if part is not None for array in _parts_of(part)]  # A Box's part is None.
     return [np.asarray(masks)]

@@ -37,7 +37,19 @@ def keys_of(space: spaces.Dict) -> list[Any]:
     try:
         return sorted(space.spaces)
     except TypeError:
-        raise TypeError(f"The keys of a Dict space must be of one type, got {list(space.spaces)}.") from None
+        raise TypeError(
+            f"TensorFlow sorts the keys of a Dict space, which it cannot do with {list(space.spaces)}. "
+            "Use keys of one type, such as strings."
+        ) from None
+
+
+def leaf_spaces(space: Space) -> Iterator[Any]:
+    """The parts of any space that are no Dict or Tuple."""
+    if not isinstance(space, spaces.Dict | spaces.Tuple):
+        yield space
+        return
+    for part in space.spaces.values() if isinstance(space, spaces.Dict) else space.spaces:
+        yield from leaf_spaces(part)
 
 
 def describe(space: Space) -> str:
@@ -129,6 +141,8 @@ def _first_fault(good: np.ndarray, array: np.ndarray, batch: tuple[int, ...]) ->
 class Structure:
     """The nest of a space: how a member comes apart into leaves, and goes together again.
 
+    A part without entries, such as a Box of shape (0,), is no leaf. `nest` puts an empty tuple in its place.
+
     Args:
         noun: what a member is called.
         left_out: the path of an entry that is no leaf.
@@ -137,8 +151,11 @@ class Structure:
     def __init__(self, space: Space, noun: str, left_out: tuple[str, ...] | None = None) -> None:
         self._space, self._noun, self._left_out = space, noun, left_out
         self.leaves = list(self._walk(space, ()))
-        if not self.leaves or not all(np.prod(leaf.space.shape) for leaf in self.leaves):
-            raise ValueError(f"The {noun} space {space} has a part that holds nothing. Leave that part out.")
+        if not self.leaves:
+            raise ValueError(f"The {noun} space {space} holds nothing. Give it at least one entry.")
+        for leaf in self.leaves:
+            if leaf.space.dtype.itemsize > 8:
+                raise TypeError(f"The {leaf.name} has dtype {leaf.space.dtype}, which TensorFlow lacks. Use float64.")
 
     def _entries(self, space: Space, path: tuple[Any, ...]) -> list[tuple[Any, Space]]:
         if isinstance(space, spaces.Dict):
@@ -151,7 +168,8 @@ class Structure:
             for key, entry in self._entries(space, path):
                 yield from self._walk(entry, (*path, key))
         elif isinstance(space, _LEAF_SPACES):
-            yield Leaf(path, space, self._noun + "".join(f"[{key!r}]" for key in path))
+            if 0 not in space.shape:
+                yield Leaf(path, space, self._noun + "".join(f"[{key!r}]" for key in path))
         else:
             refuse_old_gym(space)
             title = self._noun.capitalize()
@@ -186,7 +204,7 @@ class Structure:
 
         def build(space: Space, path: tuple[Any, ...]) -> Nest:
             if not isinstance(space, spaces.Dict | spaces.Tuple):
-                return next(queue)
+                return () if 0 in (space.shape or ()) else next(queue)
             entries = {key: build(entry, (*path, key)) for key, entry in self._entries(space, path)}
             return entries if isinstance(space, spaces.Dict) else tuple(entries.values())
 

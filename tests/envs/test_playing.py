@@ -1,0 +1,81 @@
+import gymnasium as gym
+import numpy as np
+import pytest
+from gymnasium import spaces
+from gymnasium.vector import AutoresetMode, SyncVectorEnv
+
+import rlphase
+from tests.envs.kit import QUIET, Edited, counting, shared
+from tests.kit import AGENTS, Recorder, Wander, env_for, recorded, small
+
+
+@pytest.mark.parametrize("mode", AutoresetMode)
+def test_a_vector_env_gives_short_episodes_no_more_than_their_share(mode):
+    def wrap(env):  # Only the short episodes succeed.
+        return Edited(env, lambda x, *rest: (x, *rest[:3], {"is_success": x[0] == x[2] == 1}))
+
+    result = rlphase.evaluate(shared(), counting(1, 6, mode=mode, wrap=wrap), 5)
+    assert (sorted(result.lengths), result.mean_return, result.success_rate) == ([1, 1, 1, 6, 6], 9, 0.6)
+    cut = rlphase.evaluate(shared(), counting(1, 6, mode=mode), 4, max_episode_steps=2)
+    assert sorted(cut.returns) == [1, 1, 3, 3]
+
+
+@pytest.mark.parametrize("mode", AutoresetMode)
+def test_a_recording_from_a_vector_env_has_the_final_observations(mode):
+    episodes = rlphase.Demonstrations.record(lambda _: 0, counting(2, mode=mode), 2)
+    assert [(each.observations[:, 1:].tolist(), each.terminated) for each in episodes] == [
+        ([[0, 0], [0, 1], [0, 2]], True),
+        ([[1, 0], [1, 1], [1, 2]], False),
+    ]
+
+
+@pytest.mark.parametrize("make", [Wander, lambda: SyncVectorEnv([Wander] * 2)])
+def test_a_numpy_integer_is_a_seed(make):
+    lengths = rlphase.evaluate(lambda _: 0, make(), 4, seed=3).lengths.tolist()
+    assert rlphase.evaluate(lambda _: 0, make(), np.int32(4), seed=np.int64(3)).lengths.tolist() == lengths
+    assert list(map(len, rlphase.Demonstrations.record(lambda _: 0, make(), 4, seed=np.uint8(3)))) == lengths
+
+
+def test_a_recording_takes_the_nest_of_the_space():
+    space = spaces.Dict(a=spaces.Tuple([spaces.Discrete(9), spaces.Box(0, 9, (2,))]))
+    env = gym.wrappers.TransformObservation(Wander(), lambda _: {"a": [1, [2.0, 3.0]], "mission": "go"}, space)
+    ((key, (numbers, pairs)),) = rlphase.Demonstrations.record(lambda _: 0, env, 1)[0].observations.items()
+    assert (key, numbers[0], pairs[0].tolist()) == ("a", 1, [2, 3])
+
+
+def test_batched_spaces_and_missing_batch_axes_are_named():
+    env = counting(2, 2)
+    with pytest.raises((TypeError, ValueError), match="single_action_space"):
+        small("DQN", env, torso=list)
+    with pytest.raises(ValueError, match="batched observation space.*single_observation_space"):
+        small("PPO", env, torso=list).train(env, 1, **QUIET)
+    with pytest.raises(ValueError, match="got a single one"):
+        shared().predict(np.zeros(3), phase=rlphase.EVAL)
+
+
+@pytest.mark.parametrize("name", AGENTS)
+def test_predict_gives_the_actions_of_act(name):
+    agent, observations = small(name, torso=list), np.float32([[1, -2, 3], [-3, 2, -1]])
+    actions = agent.predict(observations, phase=rlphase.EVAL)[0]["actions"]
+    assert actions == pytest.approx(np.array([agent.act(row)[0] for row in observations]))
+    assert all(action in env_for(name).action_space for action in actions)
+
+
+def test_predict_takes_masks_by_rows():
+    masks = np.array([[1, 0], [1, 0], [1, 0], [0, 1]])
+
+    def actions(masks):
+        return shared().predict(np.ones((len(masks), 3)), phase=rlphase.EVAL, action_mask=masks)[0]["actions"].tolist()
+
+    assert actions(masks) == actions(masks.tolist()) == actions(tuple(masks)) == [0, 0, 0, 1]
+    assert actions(tuple(masks[:2])) == [0, 0]
+    with pytest.raises(ValueError, match=r"one array of shape \(4, 2\)"):
+        shared().predict(np.ones((4, 3)), phase=rlphase.EVAL, action_mask=masks.T)
+
+
+def test_predict_is_traced_once():
+    agent = small("DQN", torso=Recorder, mode="graph")
+    agent.predict(np.ones((2, 3)), phase=rlphase.EVAL)
+    assert recorded(agent.networks["online"])
+    agent.predict(np.zeros((2, 3)), phase=rlphase.EVAL)
+    assert recorded(agent.networks["online"]) == []
