@@ -29,6 +29,7 @@ from rlphase.agents._feed import feed
 from rlphase.agents._networks import NetworkMaker
 from rlphase.agents._position import Position
 from rlphase.agents._rebuilding import construction_of, remember_construction, restore
+from rlphase.agents._sources import Feeder, Pool, RemoteEnvs, running
 from rlphase.agents._updater import Source, Updater
 from rlphase.data._buffer import Buffer
 from rlphase.data._preprocessor import Preprocessor, Spec
@@ -333,7 +334,7 @@ class Agent(Generic[ConfigT]):
 
     def train(
         self,
-        env: Env,
+        env: Env | Pool,
         steps: int,
         *,
         eval_env: Env | None = None,
@@ -351,7 +352,8 @@ class Agent(Generic[ConfigT]):
         """Learns for `steps` more transitions, and returns the metrics of each log point.
 
         Args:
-            env: a Gymnasium env or vector env. If nothing has used it since the last call, its episodes go on.
+            env: a Gymnasium env or vector env, or `rlphase.distributed.Actors`. If nothing has used it since the
+                last call, its episodes go on.
             steps: how many transitions; a vector env may overshoot by less than its size.
             eval_env: a separate env or vector env, to evaluate on every `eval_every` steps and at the end.
             eval_every: 10,000 by default.
@@ -366,8 +368,7 @@ class Agent(Generic[ConfigT]):
             resume: go on from the latest checkpoint in `run_dir`, if there is one. `steps` is then the total.
             autoreset_mode: "NextStep", "SameStep" or "Disabled", for a vector env that does not state its own.
         """
-        self._prepare_for(env)
-        if eval_env is not None and getattr(eval_env, "unwrapped", None) is env.unwrapped:
+        if eval_env is not None and getattr(eval_env, "unwrapped", eval_env) is getattr(env, "unwrapped", None):
             raise ValueError("eval_env is the training env, whose episodes it would break off. Make a second env.")
         options = Options(
             steps=steps,
@@ -383,11 +384,14 @@ class Agent(Generic[ConfigT]):
             resume=resume,
             autoreset_mode=autoreset_mode,
         )
-        current = functools.partial(self._collector, env, options)
+        run = Run(self, options)
         try:
-            with Run(self, options).running() as run, contextlib.closing(feed(self, run, current)) as collector:
-                start = self.steps, self.updates
-                self.train_loop(collector)
+            with running(env, self.registry) as envs:
+                self._prepare_for(envs)
+                current = functools.partial(self._collector, envs, options)
+                with run.running(), contextlib.closing(feed(self, run, current)) as collector:
+                    start = self.steps, self.updates
+                    self.train_loop(collector)
         finally:
             self.buffer.expect_envs(1)
         self._warn_if_idle(*start)
@@ -397,19 +401,15 @@ class Agent(Generic[ConfigT]):
         check_env(env, self.observation_space, self.action_space)
         self.buffer.expect_envs(env_count(env))
 
-    def _collector(self, env: Env, options: Options) -> Collector:
+    def _collector(self, env: Env, options: Options) -> Feeder:
+        def make() -> Feeder:
+            mode, finite = options.autoreset_mode, self._learns_from_rewards
+            if isinstance(env, RemoteEnvs):
+                return env.collector(self.actor, self.registry, self.clock, autoreset_mode=mode, finite_rewards=finite)
+            return Collector(env, self.actor, self._randomness.training, autoreset_mode=mode, finite_rewards=finite)
+
         self._prepare_for(env)
-        collector = self._position.collector(
-            env,
-            options.autoreset_mode,
-            lambda: Collector(
-                env,
-                self.actor,
-                self._randomness.training,
-                autoreset_mode=options.autoreset_mode,
-                finite_rewards=self._learns_from_rewards,
-            ),
-        )
+        collector = self._position.collector(env, options.autoreset_mode, make)
         collector.statistics.info_keys = options.log_info
         return collector
 

@@ -5,7 +5,7 @@ import warnings
 from collections.abc import Callable, Generator, Iterator
 from typing import Protocol
 
-from rlphase.acting._collector import Collector
+from rlphase.agents._sources import Feeder, RemoteEnvs
 from rlphase.data._buffer import Buffer
 from rlphase.data._transitions import Transitions
 from rlphase.runs._run import Run
@@ -18,7 +18,7 @@ class Consumer(Protocol):
     def buffer(self) -> Buffer: ...
 
 
-def feed(agent: Consumer, run: Run, current: Callable[[], Collector]) -> Generator[Transitions, None, None]:
+def feed(agent: Consumer, run: Run, current: Callable[[], Feeder]) -> Generator[Transitions, None, None]:
     """Collects up to where an update or a log point is due, since a batch costs little more than a single step.
 
     `current` gives the collector, which is another one after a callback has restored the agent.
@@ -26,6 +26,8 @@ def feed(agent: Consumer, run: Run, current: Callable[[], Collector]) -> Generat
     if not run.goes_on():
         return
     collector, unrecorded = current(), False
+    # Other processes can give any number of steps. They give as many at once as a vector env of their size would.
+    burst = collector.env.num_envs if isinstance(collector.env, RemoteEnvs) and not agent.buffer.on_policy else 1
 
     @contextlib.contextmanager
     def lending() -> Iterator[None]:
@@ -45,14 +47,15 @@ def feed(agent: Consumer, run: Run, current: Callable[[], Collector]) -> Generat
     try:
         while run.goes_on():
             buffer, collector.steps, unrecorded = agent.buffer, agent.steps, True
-            count = 1 if buffer.updates_due else min(buffer.steps_until_due, run.steps_until_due)
+            count = 1 if buffer.updates_due else min(max(buffer.steps_until_due, burst), run.steps_until_due)
             try:
                 transitions = collector.collect(count, run.is_impatient)
             except BaseException:
                 if (leftovers := collector.leftovers()) is not None:
                     yield leftovers
                 raise
-            yield transitions
+            if transitions is not None:
+                yield transitions
             if agent.steps != collector.steps:
                 raise RuntimeError("train_loop must give each batch of transitions to `self.record`, once.")
             episodes, totals = collector.statistics.drain()

@@ -6,18 +6,19 @@ import numpy as np
 
 from rlphase._compiled import map_tensors
 from rlphase._types import Env
-from rlphase.acting._collector import Collector, Snapshot
+from rlphase.acting._collector import Snapshot
+from rlphase.agents._sources import Feeder
 
 
 class Position:
     """Keeps the collector that was last used, or the episode that a checkpoint was saved in."""
 
     def __init__(self) -> None:
-        self._collector: Collector | None = None
+        self._collector: Feeder | None = None
         self._autoreset_mode: object = None
         self._saved: Snapshot | None = None
 
-    def collector(self, env: Env, autoreset_mode: object, make: Callable[[], Collector]) -> Collector:
+    def collector(self, env: Env, autoreset_mode: object, make: Callable[[], Feeder]) -> Feeder:
         """One that goes on where the last call or a checkpoint left off, if it can."""
         if self._collector is None or self._collector.env is not env or autoreset_mode != self._autoreset_mode:
             collector, saved = make(), self._saved

@@ -1,6 +1,9 @@
 """The buffer of an off-policy agent."""
 
+import contextlib
+import contextvars
 import functools
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
@@ -20,6 +23,17 @@ from rlphase.data._transitions import Steps, Transitions
 from rlphase.schedules import Rate, check_rate, value_at
 
 _BYTES_PER_BURST = 2**25
+_is_never_filled = contextvars.ContextVar("is_never_filled", default=False)
+
+
+@contextlib.contextmanager
+def never_filled() -> Iterator[None]:
+    """Replays that are made in this block take no memory. An agent that only acts may run on a small machine."""
+    token = _is_never_filled.set(True)
+    try:
+        yield
+    finally:
+        _is_never_filled.reset(token)
 
 
 class ReplayBuffer(Buffer):
@@ -76,7 +90,10 @@ class ReplayBuffer(Buffer):
         self._prioritized, self._beta = priority_alpha is not None, priority_beta
         self._recurrent, self._length, self._burn_in = bool(spec.initial_state()), sequence_length, burn_in
         self._examples = -(-batch_size // sequence_length) if self._recurrent else batch_size
-        self._ring = Ring(spec, capacity, burn_in + sequence_length + n_step if self._recurrent else 2, priority_alpha)
+        window = burn_in + sequence_length + n_step if self._recurrent else 2
+        if _is_never_filled.get():
+            capacity = window + spec.preprocessor.frame_stack + 1
+        self._ring = Ring(spec, capacity, window, priority_alpha)
         self._powers = np.float32(discount) ** np.arange(n_step + 1, dtype=np.float32)
         self._stack_watch, self._due = StackWatch(spec.preprocessor, capacity), 0
         self.expect_envs(1)
