@@ -97,6 +97,12 @@ class Compiler:
         return trace, xla
 
 
+def graph_of(program: Program, *arguments: Nest) -> _stack.ConcreteFunction:
+    """A plain trace of a program, whose inputs are the arrays among its arguments."""
+    arrays = [leaf for leaf in tf.nest.flatten(arguments) if isinstance(leaf, np.ndarray)]
+    return _trace(_flat(program, arguments), [tf.TensorSpec(array.shape, array.dtype) for array in arrays], xla=False)
+
+
 def _flat(program: Program, arguments: Nest) -> Program:
     """The program as a function of the arrays among its arguments."""
     # Not the arrays themselves, which the trace would keep alive.

@@ -362,3 +362,18 @@ def direct_call(function: Any, *, inline: bool) -> Callable[[list[np.ndarray]], 
         return [result._numpy().copy() for result in results or ()]
 
     return call
+
+
+def variable_reader(variables: Sequence[tuple[tf.Tensor, tf.DType]]) -> Callable[[], list[np.ndarray]]:
+    """Reads variables, given by handle and dtype, in one op and without a copy. Do not write to the arrays.
+
+    They keep their values: a variable that is written while such an array is alive moves to new memory.
+    """
+    runtime, handles = context.context(), [handle for handle, _ in variables]
+    attributes = ("N", len(handles), "dtypes", [dtype.as_datatype_enum for _, dtype in variables])
+
+    def read() -> list[np.ndarray]:
+        tensors = execute.quick_execute(b"_ReadVariablesOp", len(handles), handles, attributes, runtime)
+        return [tensor._numpy() for tensor in tensors]
+
+    return read if handles else list

@@ -2,7 +2,7 @@
 
 import dataclasses
 import functools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import numpy as np
 import tensorflow as tf
@@ -11,6 +11,7 @@ from rlphase import _stack
 from rlphase._compiled import Compiler
 from rlphase._types import Nest
 from rlphase.acting._policy import Inputs, Policy
+from rlphase.acting._runtime import Arguments, Runtime
 from rlphase.data._preprocessor import Preprocessor
 from rlphase.envs._batched import Observed
 from rlphase.networks._hidden import constant_weights
@@ -38,12 +39,14 @@ class Actor:
     Its state is the policy's, paired with the earlier frames if they are stacked. On the host it is flat.
 
     Attributes:
-        upcoming: what a collector will ask for next. A call costs more than a small network, so an update
-            computes those actions in its own call.
+        upcoming: what a collector will ask for next. If that takes a call into TensorFlow, an update computes those
+            actions in its own call.
     """
 
-    def __init__(self, policy: Policy, preprocessor: Preprocessor, compiler: Compiler) -> None:
+    def __init__(self, policy: Policy, preprocessor: Preprocessor, compiler: Compiler, act_with: str = "auto") -> None:
         self.policy, self.preprocessor, self._compiler = policy, preprocessor, compiler
+        self.runtime = Runtime(self.program, compiler, act_with, policy.acting_networks)
+        self._joins: dict[tuple[int, bool], bool] = {}
         self.upcoming: Situation | None = None
         self._nested_start = self.initial_state(1)
         self._start = [np.array(leaf) for leaf in tf.nest.flatten(self._nested_start)]
@@ -61,18 +64,34 @@ class Actor:
         if chosen is None and count == rows and not situation.state:  # Nothing of the policy's would be used.
             chosen = [np.empty((rows, *codec.shape), codec.dtype)]
         elif chosen is None:
-            chosen = self._compiler.run(self.program, *self.arguments(situation, generator, steps))
+            chosen = self.runtime.run(self.arguments(situation, generator, steps))
         actions, *state = chosen
         if generator is not None and count:
             actions[random] = codec.sample(generator, count, None if masks is None else masks[random])
         return actions, state
 
-    def arguments(self, situation: Situation, generator: np.random.Generator | None, steps: int) -> tuple[Nest, ...]:
+    def arguments(self, situation: Situation, generator: np.random.Generator | None, steps: int) -> Arguments:
         """Those of `program`."""
         leaves, masks = situation.observed
         if generator is None:
-            return leaves, situation.state, masks, None, EVAL
-        return leaves, situation.state, masks, self.policy.noise(generator, len(leaves[0]), steps), self.policy.phase
+            return Arguments(leaves, situation.state, masks, None, EVAL)
+        noise = self.policy.noise(generator, len(leaves[0]), steps)
+        return Arguments(leaves, situation.state, masks, noise, self.policy.phase)
+
+    def joins_update(self, situation: Situation) -> bool:
+        """Whether an update should compute the exploring actions for a situation, to spare a call."""
+        leaves, masks = situation.observed
+        if (key := (len(leaves[0]), masks is None)) not in self._joins:
+            self._joins[key] = self.why_tensorflow(situation, explore=True) is not None
+        return self._joins[key]
+
+    def why_tensorflow(self, situation: Situation | None = None, *, explore: bool) -> str | None:
+        """Why the policy runs in TensorFlow, or None if it runs in NumPy. The default situation is one env's."""
+        if situation is None:
+            leaves = [frame[None] for frame in self.preprocessor.padding]
+            masks = np.ones((1, self.preprocessor.actions.mask_size), bool) if self.preprocessor.masked else None
+            situation = Situation(Observed(leaves, masks), self.flat_state(None, 1))
+        return self.runtime.why_tensorflow(self.arguments(situation, np.random.default_rng(0) if explore else None, 0))
 
     def program(
         self, leaves: Leaves, state: Leaves, masks: tf.Tensor | None, noise: tf.Tensor | None, phase: PhaseContext
@@ -155,11 +174,22 @@ class Actor:
         weights = [_stack.raw(weight) for network in self.policy.acting_networks for weight in network.weights]
         return [*weights, *self.preprocessor.normalizer.variables]
 
+    def watch_weights(self) -> Callable[[], bool]:
+        """A function that tells whether the weights are no longer what they are now."""
+        read = _stack.variable_reader([(variable.handle, variable.dtype) for variable in self._weights()])
+        before = read()
+
+        def differ(old: np.ndarray, new: np.ndarray) -> bool:
+            return not np.may_share_memory(old, new) and old.tobytes() != new.tobytes()
+
+        return lambda: any(map(differ, before, read()))
+
     def get_weights(self) -> list[np.ndarray]:
         """What another actor of the same build needs to act as this one does."""
         return [np.asarray(variable.numpy()) for variable in self._weights()]
 
     def set_weights(self, weights: Sequence[np.ndarray]) -> None:
+        self.runtime.release_weights()
         for variable, value in zip(self._weights(), weights, strict=True):
             variable.assign(np.array(value), read_value=False)
 

@@ -72,6 +72,7 @@ class Collector:
         self._collected: list[Transitions] = []
         self._tripwire: Tripwire | None = None
         self._state_when_left = _EnvState(None, None)
+        self._weights_changed: Callable[[], bool] | None = None
 
     def __iter__(self) -> Iterator[Transitions]:
         while True:
@@ -84,8 +85,12 @@ class Collector:
         if self._situation is None:
             self._reset()
         start = self.steps
-        while self.steps == start or (self.steps - start < count and not stop()):
-            self._step()
+        self._actor.runtime.hold_weights()
+        try:
+            while self.steps == start or (self.steps - start < count and not stop()):
+                self._step()
+        finally:
+            self._actor.runtime.release_weights()
         self._actor.upcoming = self._situation
         collected, self._collected = self._collected, []
         return Transitions.join(collected)
@@ -141,6 +146,7 @@ class Collector:
         if self._tripwire is None and self._situation is not None:
             self._state_when_left = self._env_state()
             self._tripwire = Tripwire(self.env)
+            self._weights_changed = None if self._situation.chosen is None else self._actor.watch_weights()
 
     def take_back(self) -> bool:
         """Ends `leave`. If the env has been moved, its episodes are broken off, and this returns True."""
@@ -148,9 +154,16 @@ class Collector:
         if tripwire is None:
             return False
         tripwire.remove()
+        self._drop_stale_actions()
+        self._weights_changed = None
         if tripwire.tripped:
             self.break_off()
         return tripwire.tripped
+
+    def _drop_stale_actions(self) -> None:
+        """An update may have chosen the next actions, with weights that the user has changed since."""
+        if self._situation is not None and self._weights_changed is not None and self._weights_changed():
+            self._situation.chosen = None
 
     def _env_state(self) -> _EnvState:
         generator = self._envs.generator_state() if isinstance(self._envs, SingleEnv) else None
@@ -158,6 +171,7 @@ class Collector:
 
     def snapshot(self) -> Snapshot:
         """What `resume` needs to go on in mid-episode, or why it cannot."""
+        self._drop_stale_actions()
         state = self._env_state() if self._tripwire is None else self._state_when_left
         snapshot = self._place_in_episode(state.generator)
         if state.wrappers is not None:

@@ -259,7 +259,7 @@ class Agent(Generic[ConfigT]):
     def policy(self, policy: Policy) -> None:
         if not isinstance(policy, Policy):
             raise TypeError(f"An agent's `policy` must be a rlphase.parts.Policy, got {policy!r}.")
-        self._actor = Actor(policy, self._preprocessor, self._compiler)
+        self._actor = Actor(policy, self._preprocessor, self._compiler, self.config.act_with)
 
     @property
     def actor(self) -> Actor:
@@ -514,10 +514,10 @@ class Agent(Generic[ConfigT]):
         export(self.actor, path, format)
 
     def summary(self) -> None:
-        """Prints how the observations are read, the networks, and the phase of each forward pass."""
+        """Prints how the observations are read, the networks, the phase of each forward pass, and how it acts."""
         title = f"{type(self).__name__}: {self.steps:,} steps, {self.updates:,} updates"
         default_torsos = [name for _, each in self.registry.with_learner() for name in each.default_torsos]
-        print(summary(title, self._preprocessor.observations, self.networks, default_torsos, self.passes()))
+        print(summary(title, self.actor, self.networks, default_torsos, self.passes()))
 
 
 def config_class_of(cls: type[Agent[Any]]) -> type[Config]:

@@ -6,6 +6,7 @@ from typing import Any, TypeVar
 from rlphase._checks import check_count, check_number, check_type
 from rlphase._compiled import MODES
 from rlphase._defaults import Defaults, UnlessImages
+from rlphase.acting._runtime import RUNTIMES
 from rlphase.data._preprocessor import Spec
 from rlphase.data._replay import ReplayBuffer
 from rlphase.data._rollout_buffer import RolloutBuffer
@@ -21,6 +22,8 @@ class Config:
     """The phase of each forward pass. What is left None, the agent chooses."""
     compile: str = "auto"
     """"xla", "graph" or "eager". "auto" is XLA, but graph mode for convolutions on a CPU and where XLA fails."""
+    act_with: str = "auto"
+    """"numpy" or "tensorflow". "auto" is NumPy, which is faster, for a small network whose ops it can run."""
     normalize_observations: bool = False
     """Standardise each Box but images by running statistics, which are saved and exported."""
     frame_stack: int = 1
@@ -31,6 +34,8 @@ class Config:
             check_type("phases", self.phases, Phases)
         if self.compile not in MODES:
             raise ValueError(f"compile must be one of {MODES}, got {self.compile!r}.")
+        if self.act_with not in RUNTIMES:
+            raise ValueError(f"act_with must be one of {RUNTIMES}, got {self.act_with!r}.")
         for field in dataclasses.fields(self):
             if field.type is bool:
                 check_type(field.name, getattr(self, field.name), bool)

@@ -62,7 +62,7 @@ class Meters:
 
 
 class Updater:
-    """A burst of updates is one call, which also computes the next actions: a call costs more than a small network."""
+    """A burst of updates is one call, since a call costs more than a small network's update."""
 
     def __init__(
         self,
@@ -91,9 +91,10 @@ class Updater:
     def run(
         self, sample: Sample, actor: Actor | None = None, generator: np.random.Generator | None = None
     ) -> list[Total]:
-        """Learns from one sample. With an actor, it also chooses the actions that are upcoming."""
+        """Learns from one sample. For an actor that runs in TensorFlow, it also chooses the upcoming actions."""
         clock, situation, acting = self._clock, None, None
-        if actor is not None and (situation := actor.upcoming) is not None:
+        if actor is not None and actor.upcoming is not None and actor.joins_update(actor.upcoming):
+            situation = actor.upcoming
             acting = actor.program, actor.arguments(situation, generator, clock.steps)
         counts = np.array([clock.steps, clock.updates, sample.used], np.int64)
         shape = sample.unpack, sample.slots, sample.prioritize is not None

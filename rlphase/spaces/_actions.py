@@ -178,6 +178,8 @@ class Actions:
 
     def first_to_env(self, actions: np.ndarray) -> Nest:
         """The member that the first row stands for."""
+        if isinstance(self.space, spaces.Discrete):  # The same, in a tenth of the time.
+            return type(self.space.start)(self.space.start + actions.item(0))
         parts = zip(self._parts, self._apart(actions), self._first_rows)
         return self.structure.nest([part.to_env(own)[first] for part, own, first in parts])
 
