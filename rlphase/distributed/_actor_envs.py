@@ -1,43 +1,34 @@
 """The envs of running actors, as the agent sees them."""
 
-import dataclasses
 from collections.abc import Sequence
+from typing import NamedTuple
 
-import numpy as np
 from gymnasium.envs.registration import EnvSpec
 from gymnasium.vector import AutoresetMode
 
 from rlphase.acting._actor import Actor
 from rlphase.agents._clock import Clock
 from rlphase.agents._sources import RemoteEnvs
-from rlphase.distributed._blueprint import Acting, blueprint
-from rlphase.distributed._exploration import Exploration, spread
+from rlphase.distributed._acting import Acting
+from rlphase.distributed._blueprint import blueprint
+from rlphase.distributed._exploration import explorations
+from rlphase.distributed._pacing import Rounds, Streams
 from rlphase.distributed._processes import Died, Processes
 from rlphase.distributed._remote_collector import RemoteCollector
-from rlphase.distributed._requests import LOST, Rounds, Streams, Team
-from rlphase.distributed._runner import Outline, Setup
+from rlphase.distributed._runner import Job, Outline
+from rlphase.distributed._team import LOST, Team
 from rlphase.runs._registry import Registry
 from rlphase.schedules import Rate
 
+_SECONDS_BETWEEN_LOOKS = 1.0
 
-@dataclasses.dataclass(frozen=True)
-class Settings:
+
+class Settings(NamedTuple):
     """Arguments of `Actors`, which documents them."""
 
-    count: int
     exploration: Sequence[Rate] | None
     steps_per_message: int
     weights_every: int | None
-
-    def explorations(self, on_policy: bool) -> list[Exploration]:
-        if self.exploration is None:
-            return [Exploration()] * self.count if on_policy else spread(self.count)
-        if on_policy:
-            raise ValueError(
-                "An on-policy agent learns only from the actions of its own policy, so its actors cannot explore in "
-                "other ways. Leave out exploration=."
-            )
-        return [Exploration(rate=rate) for rate in self.exploration]
 
 
 class ActorEnvs(RemoteEnvs):
@@ -46,25 +37,11 @@ class ActorEnvs(RemoteEnvs):
     def __init__(self, processes: Processes, settings: Settings) -> None:
         self._processes, self._settings = processes, settings
         self._serving: RemoteCollector | None = None
-        outline = self._outlines()[0]
+        outline = _common_outline(processes)
         self.single_observation_space = self.observation_space = outline.observation_space
         self.single_action_space = self.action_space = outline.action_space
-        self.num_envs, self._envs_each = settings.count * outline.envs, outline.envs
+        self.num_envs, self._envs_each = processes.count * outline.envs, outline.envs
         self.spec = EnvSpec("Actors", max_episode_steps=outline.step_limit)
-
-    def _outlines(self) -> list[Outline]:
-        """Waits until every actor has made its env."""
-        processes, outlines = self._processes, []
-        places = {processes.call(index, "outline"): index for index in range(self._settings.count)}
-        while places:
-            for future in processes.finished(list(places), 1.0, needs_all=True):
-                index = places.pop(future)
-                try:
-                    outlines.append(processes.result(future))
-                except Died as death:
-                    processes.replace_dead(index, death, LOST)
-                    places[processes.call(index, "outline")] = index
-        return outlines
 
     def collector(
         self,
@@ -75,26 +52,24 @@ class ActorEnvs(RemoteEnvs):
         autoreset_mode: AutoresetMode | str | None,
         finite_rewards: bool,
     ) -> RemoteCollector:
-        settings, buffer = self._settings, registry.buffer
+        settings, processes, buffer = self._settings, self._processes, registry.buffer
         assert buffer is not None
-        recipe, explorations = blueprint(registry), settings.explorations(buffer.on_policy)
+        recipe, acting = blueprint(registry), Acting(actor, registry)
+        jobs = [
+            Job(recipe, index * self._envs_each, each, autoreset_mode, finite_rewards)
+            for index, each in enumerate(
+                explorations(processes.count, settings.exploration, on_policy=buffer.on_policy)
+            )
+        ]
 
         def begin(collector: RemoteCollector) -> Streams | Rounds:
             self.break_off()
             self._serving = collector
-            # Not from the agent's generators, whose course would then depend on the deaths of actors.
-            seeds = np.random.default_rng([registry.randomness.seed, clock.steps])
-
-            def setup(index: int) -> Setup:
-                seed = int(seeds.integers(2**31))
-                return Setup(recipe, seed, index, self._envs_each, explorations[index], autoreset_mode, finite_rewards)
-
-            acting, reports = Acting(actor, registry), collector.statistics
-            team = Team(self._processes, settings.count, acting, clock, setup, lambda: reports.info_keys)
+            team = Team(processes, jobs, acting, clock, collector.statistics, registry.randomness.seed)
             if buffer.on_policy:
                 return Rounds(team, buffer, self._envs_each)
-            size = settings.steps_per_message
-            return Streams(team, clock, size, settings.weights_every or settings.count * size)
+            message = max(settings.steps_per_message, self._envs_each)
+            return Streams(team, clock, message, settings.weights_every or processes.count * message)
 
         return RemoteCollector(self, clock, begin)
 
@@ -103,3 +78,22 @@ class ActorEnvs(RemoteEnvs):
         if self._serving is not None:
             self._serving.break_off()
         self._serving = None
+
+
+def _common_outline(processes: Processes) -> Outline:
+    """Waits until every actor has made its env."""
+    outlines: dict[int, Outline] = {}
+    awaited = {processes.call(index, "outline"): index for index in range(processes.count)}
+    while awaited:
+        for future in processes.finished(list(awaited), _SECONDS_BETWEEN_LOOKS, needs_all=True):
+            index = awaited.pop(future)
+            try:
+                outlines[index] = processes.result(future)
+            except Died as death:
+                processes.replace_dead(index, death, LOST)
+                awaited[processes.call(index, "outline")] = index
+    if len(sizes := sorted({outline.envs for outline in outlines.values()})) > 1:
+        raise ValueError(
+            f"make_env gave {sizes[0]} env(s) in one actor and {sizes[-1]} in another. Give each the same number."
+        )
+    return outlines[0]

@@ -11,6 +11,7 @@ from rlphase._checks import check_count, check_number
 from rlphase._types import Env
 from rlphase.distributed._actor_envs import ActorEnvs, Settings
 from rlphase.distributed._blueprint import blueprint
+from rlphase.distributed._exploration import explorations
 from rlphase.distributed._processes import PLACEMENT_TIMEOUT, Demand, serialized, started
 from rlphase.distributed._runner import Runner
 from rlphase.runs._registry import Registry
@@ -60,22 +61,24 @@ class Actors:
             check_count("weights_every", weights_every)
         if cpus_per_actor is not None:
             _check_cpus(cpus_per_actor)
-        check_number("placement_timeout", placement_timeout, 0.0, above=True)
+        check_number("placement_timeout", placement_timeout, 0.0)
         rates = None if exploration is None else _checked_rates(exploration, count)
         cpus = None if cpus_per_actor is None else float(cpus_per_actor)
-        self._make_env, self._settings = make_env, Settings(int(count), rates, steps_per_message, weights_every)
+        self._make_env, self._settings = make_env, Settings(rates, steps_per_message, weights_every)
         self._demand = Demand("actor", int(count), cpus, most_cpus=1, timeout=placement_timeout, fix=_FIX)
         self._envs: ActorEnvs | None = None
         self._cleanup, self._blocks, self._is_training = contextlib.ExitStack(), 0, False
 
     def __repr__(self) -> str:
-        return f"Actors({self._make_env!r}, {self._settings.count})"
+        return f"Actors({self._make_env!r}, {self._demand.count})"
 
     def __enter__(self) -> Self:
+        """Keeps the actors, which start with the first call of `train`, until the block ends."""
         self._blocks += 1
         return self
 
     def __exit__(self, *_: object) -> None:
+        """Closes the envs, and ends the actors and a private Ray."""
         self._blocks -= 1
         if not self._blocks:
             self._envs = None
@@ -83,11 +86,13 @@ class Actors:
 
     @contextlib.contextmanager
     def __rlphase_envs__(self, registry: Registry) -> Iterator[ActorEnvs]:
+        """How `train` gets at the actors."""
         if self._is_training:
             raise RuntimeError("These actors are at work in another call of `train`. Give this one Actors of its own.")
         # What is wrong with the agent shows before the seconds that a start takes.
         blueprint(registry)
-        self._settings.explorations(registry.buffer is not None and registry.buffer.on_policy)
+        on_policy = registry.buffer is not None and registry.buffer.on_policy
+        explorations(self._demand.count, self._settings.exploration, on_policy=on_policy)
         self._is_training = True
         try:
             with self:

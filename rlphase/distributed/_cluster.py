@@ -72,6 +72,11 @@ def cpus_by_node(ray: Any) -> list[tuple[float, float]]:
     return [(free.get(node["NodeID"], {}).get("CPU", 0), node["Resources"].get("CPU", 0)) for node in nodes]
 
 
+def room_for(nodes: list[tuple[float, float]], cpus: float) -> int:
+    """How many processes of that size fit into the free CPUs."""
+    return sum(int(free / cpus + 1e-6) for free, _ in nodes)
+
+
 def even_share(nodes: list[tuple[float, float]], processes: int) -> float:
     """The most whole CPUs that each process can have of those that are free, or else a part of one."""
     whole = [int(free) for free, _ in nodes]

@@ -1,6 +1,7 @@
 """Gives each off-policy actor its own rate of exploration (Horgan et al., 2018)."""
 
-from typing import NamedTuple
+from collections.abc import Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -8,45 +9,57 @@ from rlphase.acting._bounded_policies import DeterministicPolicy
 from rlphase.acting._policy import EpsilonGreedy, Policy
 from rlphase.schedules import Rate, value_at
 
-_WIDEST = 2.0
+_LARGEST_SCALE = 2.0
 
 
 class Exploration(NamedTuple):
     """How one actor explores.
 
     Attributes:
-        boldness: above 1, it explores more than the agent is set to, and below 1 less.
+        scale: above 1, it explores more than the agent is set to, and below 1 less.
         rate: the user's own choice, in place of that.
     """
 
-    boldness: float = 1.0
+    scale: float = 1.0
     rate: Rate | None = None
 
-    def impose_on(self, policy: Policy) -> None:
-        """Wraps a method of this one object, since the policy may be of any class."""
-        own_share, own_noise = policy.random_share, policy.noise
 
-        def noise(generator: np.random.Generator, rows: int, steps: int) -> np.ndarray | None:
-            drawn = own_noise(generator, rows, steps)
-            assert drawn is not None
-            if self.rate is None:
-                return drawn * np.float32(self.boldness)
-            return generator.standard_normal(drawn.shape, np.float32) * np.float32(value_at(self.rate, steps))
-
-        def random_share(steps: int) -> float:
-            if self.rate is None:
-                return own_share(steps) ** (1 / self.boldness)
-            is_warming_up = not isinstance(policy, EpsilonGreedy) and own_share(steps) == 1
-            return 1.0 if is_warming_up else float(value_at(self.rate, steps))
-
-        if isinstance(policy, DeterministicPolicy):
-            vars(policy)["noise"] = noise
-        else:
-            vars(policy)["random_share"] = random_share
+def explorations(count: int, rates: Sequence[Rate] | None, *, on_policy: bool) -> list[Exploration]:
+    """By default they lie around the agent's own setting, so that its schedule still holds."""
+    if rates is not None and on_policy:
+        raise ValueError(
+            "An on-policy agent learns only from the actions of its own policy, so its actors cannot explore in "
+            "other ways. Leave out exploration=."
+        )
+    if rates is not None:
+        return [Exploration(rate=rate) for rate in rates]
+    if on_policy or count == 1:
+        return [Exploration()] * count
+    return [Exploration(scale) for scale in np.geomspace(_LARGEST_SCALE, 1 / _LARGEST_SCALE, count).tolist()]
 
 
-def spread(count: int) -> list[Exploration]:
-    """Around the agent's own setting, so that its schedule still holds. The first actor is the boldest."""
-    if count == 1:
-        return [Exploration()]
-    return [Exploration(boldness) for boldness in np.geomspace(_WIDEST, 1 / _WIDEST, count).tolist()]
+class ExploringPolicy:
+    """Stands in for a policy of any class, and changes only how much it explores."""
+
+    def __init__(self, policy: Policy, exploration: Exploration) -> None:
+        self._policy = policy
+        self._scale, self._rate = exploration
+        self._explores_by_noise = isinstance(policy, DeterministicPolicy)
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._policy, name)
+
+    def random_share(self, steps: int) -> float:
+        share = self._policy.random_share(steps)
+        is_warming_up = share == 1 and not isinstance(self._policy, EpsilonGreedy)
+        if is_warming_up or self._explores_by_noise:
+            return share
+        return share ** (1 / self._scale) if self._rate is None else float(value_at(self._rate, steps))
+
+    def noise(self, generator: np.random.Generator, rows: int, steps: int) -> np.ndarray | None:
+        noise = self._policy.noise(generator, rows, steps)
+        if noise is None or not self._explores_by_noise:
+            return noise
+        if self._rate is None:
+            return noise * np.float32(self._scale)
+        return generator.standard_normal(noise.shape, np.float32) * np.float32(value_at(self._rate, steps))

@@ -12,11 +12,12 @@ from typing import Any, NamedTuple, TypeAlias
 import tensorflow as tf
 
 from rlphase._checks import import_extra
-from rlphase.distributed._cluster import connected, cpus_by_node, even_share
+from rlphase.distributed._cluster import connected, cpus_by_node, even_share, room_for
 
 PLACEMENT_TIMEOUT = 5.0
 _MOST_DEATHS_IN_A_ROW = 3
 _SECONDS_TO_CLOSE = 5
+_SECONDS_FOR_A_BUSY_CLUSTER = 60
 
 Future: TypeAlias = Any
 
@@ -68,16 +69,16 @@ class Host:
     def __init__(self, factory: bytes) -> None:
         tf.config.set_visible_devices([], "GPU")  # Also those that are not CUDA's.
         self._factory = factory
-        self._guest: Any = None
+        self._held: Any = None
 
     def call(self, method: str, *arguments: Any) -> Any:
-        if self._guest is None:  # Only now, so that an error reaches the caller as it is, and not as a death.
-            self._guest = pickle.loads(self._factory)()
-        return getattr(self._guest, method)(*arguments)
+        if self._held is None:  # Only now, so that an error reaches the caller as it is, and not as a death.
+            self._held = pickle.loads(self._factory)()
+        return getattr(self._held, method)(*arguments)
 
     def close(self) -> None:
-        if self._guest is not None:
-            self._guest.close()
+        if self._held is not None:
+            self._held.close()
 
 
 @contextlib.contextmanager
@@ -93,6 +94,7 @@ class Processes:
 
     def __init__(self, ray: Any, demand: Demand, factory: Callable[[], bytes]) -> None:
         self._ray, self._demand, self._factory = ray, demand, factory
+        self.count = demand.count
         self._cpus = demand.cpus or min(even_share(cpus_by_node(ray), demand.count), demand.most_cpus)
         self._group = ray.util.placement_group([{"CPU": self._cpus}] * demand.count, strategy="SPREAD")
         self._class = ray.remote(Host)
@@ -100,11 +102,14 @@ class Processes:
         self._deaths = [0] * demand.count
         """In each place, since a process there last did its work."""
         self._look_at, self._unplaced = math.inf, 0
+        """When to look whether replacements have found room, and how many had not at the last look."""
 
     def start(self) -> None:
         if not self._group.wait(self._demand.timeout):
-            raise RuntimeError(self._no_room(self._demand.count))
-        for index in range(self._demand.count):
+            has_room = room_for(cpus_by_node(self._ray), self._cpus) >= self.count
+            if not self._group.wait(_SECONDS_FOR_A_BUSY_CLUSTER if has_room else 1):
+                raise RuntimeError(self._no_room(self.count))
+        for index in range(self.count):
             self._handles.append(self._spawn(index))
 
     def _spawn(self, index: int) -> Any:
@@ -148,7 +153,7 @@ class Processes:
         self._look_at = time.monotonic() + self._demand.timeout if any(self._deaths) else math.inf
         nodes = self._ray.util.placement_group_table(self._group)["bundles_to_node_id"]
         before, self._unplaced = self._unplaced, sum(not node for node in nodes.values())
-        if self._unplaced >= (1 if needs_all else self._demand.count):
+        if self._unplaced >= (1 if needs_all else self.count):
             raise RuntimeError(self._no_room(self._unplaced))
         if self._unplaced > before:
             warnings.warn(f"{self._no_room(self._unplaced)} Training goes on with the others.", stacklevel=2)
@@ -158,6 +163,8 @@ class Processes:
         errors = self._ray.exceptions
         try:
             return self._ray.get(future)
+        except errors.RayTaskError:  # Even if it is one of those below, from an env that uses Ray itself.
+            raise
         except (errors.RayActorError, errors.ObjectLostError, errors.OutOfMemoryError) as error:
             raise Died(str(error)) from error
 

@@ -9,8 +9,9 @@ from rlphase.acting._collector import Snapshot
 from rlphase.acting._statistics import Episode
 from rlphase.agents._clock import Clock
 from rlphase.data._transitions import Transitions
+from rlphase.distributed._pacing import Rounds, Streams
 from rlphase.distributed._packing import unpack
-from rlphase.distributed._requests import Arrival, Rounds, Streams
+from rlphase.distributed._team import Arrival
 from rlphase.runs._means import Total
 
 _SECONDS_BETWEEN_LOOKS = 0.1
@@ -25,7 +26,8 @@ class Reports:
         self.totals: list[Total] = []
 
     def drain(self) -> tuple[list[Episode], list[Total]]:
-        drained, self.episodes, self.totals = (self.episodes, self.totals), [], []
+        drained = self.episodes, self.totals
+        self.episodes, self.totals = [], []
         return drained
 
 
@@ -48,25 +50,25 @@ class _Delivery:
 
 
 class RemoteCollector:
-    """Gives the actors' transitions, exactly as many as are asked for or fewer.
+    """Gives the actors' transitions, never more than are asked for.
 
     Args:
-        begin: starts the actors on new episodes.
+        begin: starts the actors on new episodes for this collector.
     """
 
-    def __init__(
-        self, env: Env, clock: Clock, begin: Callable[["RemoteCollector"], Streams | Rounds]
-    ) -> None:
+    def __init__(self, env: Env, clock: Clock, begin: Callable[["RemoteCollector"], Streams | Rounds]) -> None:
         self.env, self.steps, self.statistics = env, 0, Reports()
         self._clock, self._begin = clock, begin
         self._source: Streams | Rounds | None = None
         self._delivery: _Delivery | None = None
-        self._counted_until: float | None = None
+        self._timed_until: float | None = None
 
     def collect(self, count: int, stop: Callable[[], bool]) -> Transitions | None:
-        """None if `stop()` is true before there is any."""
+        """Waits for one transition, and gives what is there. None if `stop()` is true before that."""
         try:
-            pieces = self._gather(count, stop)
+            self._source = self._source or self._begin(self)
+            self._wait(self._source, stop)
+            pieces = self._take(self._source, count)
         except BaseException:
             self.break_off()  # A message may be half taken.
             raise
@@ -76,30 +78,40 @@ class RemoteCollector:
         self.steps += transitions.size
         return transitions
 
-    def _gather(self, count: int, stop: Callable[[], bool]) -> list[Transitions]:
-        source = self._source = self._source or self._begin(self)
-        began, waited, pieces = time.monotonic(), 0.0, []
-        while not self._has_rows(source, 0):
-            since = time.monotonic()
-            has_rows = self._has_rows(source, _SECONDS_BETWEEN_LOOKS)
-            waited += time.monotonic() - since
-            if has_rows or stop():
-                break
-        while self._delivery is not None:
+    def _wait(self, source: Streams | Rounds, stop: Callable[[], bool]) -> None:
+        if self._timed_until is None:
+            self._note_time(waited=False)
+        if self._delivery is not None:
+            return
+        has_arrived = self._receive(source, 0)
+        self._note_time(waited=False)
+        if has_arrived:
+            return
+        while not self._receive(source, _SECONDS_BETWEEN_LOOKS) and not stop():
+            pass
+        self._note_time(waited=True)
+
+    def _receive(self, source: Streams | Rounds, seconds: float) -> bool:
+        if (arrival := source.receive(seconds)) is not None:
+            self._delivery = _Delivery(arrival)
+        return arrival is not None
+
+    def _take(self, source: Streams | Rounds, count: int) -> list[Transitions]:
+        pieces = []
+        while count and self._delivery is not None:
             pieces.append(self._delivery.take(count, self._clock.updates, self.statistics))
             count -= pieces[-1].size
             if not self._delivery.left:
                 self._delivery = None
-            if not count or isinstance(source, Rounds) or not self._has_rows(source, 0):
-                break
-        since, self._counted_until = self._counted_until or began, time.monotonic()
-        self.statistics.totals.append(("learner/waiting", max(self._counted_until - since, 1e-9), waited))
+                if count and source.is_ahead:
+                    self._receive(source, 0)
         return pieces
 
-    def _has_rows(self, source: Streams | Rounds, seconds: float) -> bool:
-        if self._delivery is None and (arrival := source.receive(seconds)) is not None:
-            self._delivery = _Delivery(arrival)
-        return self._delivery is not None
+    def _note_time(self, *, waited: bool) -> None:
+        """Reports how the learner has spent the time since the last call."""
+        since, self._timed_until = self._timed_until, time.monotonic()
+        seconds = 1e-9 + (0.0 if since is None else self._timed_until - since)
+        self.statistics.totals.append(("learner/waiting", seconds, seconds * waited))
 
     def leftovers(self) -> None:
         """An actor's error takes its unsent steps with it."""
@@ -109,7 +121,9 @@ class RemoteCollector:
         self._source = self._delivery = None
 
     def leave(self) -> None:
-        self._counted_until = None
+        """The time of callbacks and evaluations counts neither as work nor as waiting."""
+        self._note_time(waited=False)
+        self._timed_until = None
 
     def take_back(self) -> bool:
         """Nothing else can step the actors' envs."""

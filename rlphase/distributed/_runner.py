@@ -1,6 +1,7 @@
 """What runs in an actor's process: an env, an `Actor`, and the `Collector` between them."""
 
 import time
+import typing
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
@@ -8,11 +9,12 @@ from gymnasium.vector import AutoresetMode
 
 from rlphase._types import Env, Space
 from rlphase.acting._collector import Collector
+from rlphase.acting._policy import Policy
 from rlphase.acting._statistics import Episode
-from rlphase.distributed._blueprint import Acting, Behavior, Weights, build
-from rlphase.distributed._exploration import Exploration
+from rlphase.distributed._acting import Acting, ActingWeights, Behavior
+from rlphase.distributed._blueprint import build, reseed
+from rlphase.distributed._exploration import Exploration, ExploringPolicy
 from rlphase.distributed._packing import Packed, pack
-from rlphase.distributed._worker import reseed
 from rlphase.envs._checks import check_env, env_count, space_of, step_limit
 from rlphase.runs._means import Means, Total
 
@@ -26,23 +28,26 @@ class Outline(NamedTuple):
     step_limit: int | None
 
 
-class Setup(NamedTuple):
-    """Starts an actor on new episodes, for one agent.
-
-    Attributes:
-        place: the index of the actor.
-        envs: how many each actor has.
-        behavior: the learner's, with the weights that come with this, if it is to be checked.
-    """
+class Job(NamedTuple):
+    """What one actor is to do for one agent."""
 
     blueprint: bytes
-    seed: int
-    place: int
-    envs: int
+    first_env_id: int
     exploration: Exploration
     autoreset_mode: AutoresetMode | str | None
     finite_rewards: bool
-    behavior: Behavior | None = None
+
+
+class Start(NamedTuple):
+    """Starts an actor on new episodes.
+
+    Attributes:
+        behavior: the learner's, with the weights that come with this.
+    """
+
+    job: Job
+    seed: int
+    behavior: Behavior
 
 
 class Request(NamedTuple):
@@ -50,7 +55,7 @@ class Request(NamedTuple):
 
     Attributes:
         version: changes whenever the weights do.
-        steps: the learner's, at which schedules are read.
+        steps: the count at which schedules are read.
         size: the transitions to collect at least, unless `seconds` pass first.
     """
 
@@ -77,39 +82,34 @@ class Message(NamedTuple):
 class Runner:
     def __init__(self, make_env: Callable[[], Env]) -> None:
         self._env = make_env()
-        check_env(self._env, name="What make_env gives")
+        check_env(self._env, name="The result of make_env")
 
     def outline(self) -> Outline:
         env = self._env
         return Outline(space_of(env, "observation"), space_of(env, "action"), env_count(env), step_limit(env))
 
-    def _begin(self, setup: Setup, weights: Weights) -> None:
-        if env_count(self._env) != setup.envs:
-            raise ValueError(
-                f"make_env gave {setup.envs} env(s) in one actor and {env_count(self._env)} in another. "
-                "Give each the same number."
-            )
-        agent = build(setup.blueprint)
-        reseed(agent, setup.seed)
-        self._acting, self._first_env_id = Acting(agent.actor, agent.registry), setup.place * setup.envs
-        if setup.behavior is not None:
-            self._acting.write(weights)
-            self._acting.behavior().check_same(setup.behavior)
-        setup.exploration.impose_on(agent.policy)
+    def _begin(self, start: Start, weights: ActingWeights) -> None:
+        job, agent = start.job, build(start.job.blueprint)
+        reseed(agent, start.seed)
+        self._acting = Acting(agent.actor, agent.registry)
+        self._acting.write(weights)
+        self._acting.behavior().check_same(start.behavior)
+        agent.actor.policy = typing.cast(Policy, ExploringPolicy(agent.policy, job.exploration))
         self._collector = Collector(
             self._env,
             agent.actor,
             agent.registry.randomness.training,
-            autoreset_mode=setup.autoreset_mode,
-            finite_rewards=setup.finite_rewards,
+            autoreset_mode=job.autoreset_mode,
+            finite_rewards=job.finite_rewards,
         )
-        self._version: int | None = None
+        self._first_env_id, self._frame_stack = job.first_env_id, agent.actor.preprocessor.frame_stack
         self._idle_since = time.monotonic()
 
-    def collect(self, request: Request, weights: Weights, setup: Setup | None) -> Message:
-        """Goes on where the last call ended, unless there is a `setup`."""
-        if setup is not None:
-            self._begin(setup, weights)
+    def collect(self, request: Request, weights: ActingWeights, start: Start | None) -> Message:
+        """Goes on where the last call ended, unless there is a `start`."""
+        if start is not None:
+            self._begin(start, weights)
+            self._version = request.version
         began, collector = time.monotonic(), self._collector
         if request.version != self._version:
             self._acting.write(weights)
@@ -118,14 +118,15 @@ class Runner:
         ends: list[int] = []
 
         def after_step() -> bool:
-            ends.extend([collector.steps - request.steps] * (len(collector.statistics.episodes) - len(ends)))
+            """Notes where episodes have ended, and tells whether the time is up."""
+            newly_ended = len(collector.statistics.episodes) - len(ends)
+            ends.extend([collector.steps - request.steps] * newly_ended)
             return time.monotonic() - began > request.seconds
 
         transitions = collector.collect(request.size, after_step)
         after_step()
         episodes, infos = collector.statistics.drain()
-        transitions = transitions._replace(env_ids=transitions.env_ids + self._first_env_id)
-        packed = pack(transitions, self._acting.actor.preprocessor.frame_stack)
+        packed = pack(transitions._replace(env_ids=transitions.env_ids + self._first_env_id), self._frame_stack)
         since, self._idle_since = self._idle_since, time.monotonic()
         waiting = "actors/waiting", max(self._idle_since - since, 1e-9), began - since
         return Message(packed, list(zip(ends, episodes)), [*Means(infos).totals(), waiting])

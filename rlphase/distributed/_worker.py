@@ -3,15 +3,14 @@
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
-import numpy as np
 from gymnasium.vector import AutoresetMode
 
-from rlphase import _stack
 from rlphase._types import Env
 from rlphase.acting._collector import Collector
 from rlphase.agents._agent import Agent
 from rlphase.data._normalizer import Moments
 from rlphase.data._transitions import Transitions
+from rlphase.distributed._blueprint import reseed
 from rlphase.distributed._exchange import Contribution, Shared, Weights
 
 
@@ -24,7 +23,6 @@ class Worker:
         log_info: Sequence[str],
         seed: int,
     ) -> None:
-        # Built in the first turn, so that an error reaches the caller as it is, and not as a worker's death.
         self._make_agent, self._make_env, self._seed = make_agent, make_env, seed
         self._autoreset_mode, self._log_info = autoreset_mode, log_info
         self._collector: Collector | None = None
@@ -78,12 +76,3 @@ class Worker:
     def close(self) -> None:
         if self._collector is not None:
             self._collector.env.close()
-
-
-def reseed(agent: Agent[Any], seed: int) -> None:
-    """Sets an agent on a course of its own from here: its exploration, its draws and its layers' noise."""
-    randomness = agent.registry.randomness
-    randomness.restart(seed)
-    for variable in (each for network in agent.networks.values() for each in _stack.seeds(network)):
-        values: np.ndarray = randomness.building.integers(2**31, size=tuple(variable.shape))
-        variable.assign(values.astype(variable.dtype.as_numpy_dtype))
