@@ -6,10 +6,10 @@ import numpy as np
 import tensorflow as tf
 
 from rlphase import _stack, _stored
+from rlphase._compiled import Compiler
 from rlphase.acting._statistics import Episode
 from rlphase.agents._agent import Agent
 from rlphase.networks._scope import keeps_statistics
-from rlphase.optimizers import Synchronization
 from rlphase.optimizers._optimizer import count_skipped
 from rlphase.optimizers._shared import blend
 from rlphase.runs._means import Total
@@ -58,30 +58,39 @@ class Weights:
             if keeps_statistics(layer) and hasattr(layer, "layer")
         ]
         self._rescaled = {id(_stack.raw(layer.weights[0])) for layer in wrapped}
-        self._copy = None
+        self._target_pairs = []
         if "target" in agent.networks:
-            copy = Synchronization(agent.networks["online"].weights)
-            self._copy = tf.function(lambda: copy.step(agent.networks["target"].weights), autograph=False)
+            online, target = (map(_stack.raw, agent.networks[name].weights) for name in ("online", "target"))
+            self._target_pairs = [pair for pair in zip(online, target, strict=True) if not _stack.is_seed(pair[1])]
+        # In one call each: variable by variable, an exchange would take as long as a small network's turn.
+        self._read = _stack.variable_reader([(variable.handle, variable.dtype) for variable in self._variables])
+        self._compiler = Compiler("graph")
 
     def read(self) -> list[np.ndarray]:
-        return [np.asarray(variable.numpy()) for variable in self._variables]
+        return [np.array(value) for value in self._read()]
+
+    def _write(self, values: list[np.ndarray], *, to_target: bool) -> None:
+        self._compiler.run(self._assign, [np.array(value) for value in values], to_target)
+
+    def _assign(self, values: list[tf.Tensor], to_target: bool) -> list[tf.Tensor]:
+        for variable, value in zip(self._variables, values, strict=True):
+            variable.assign(value)
+        for online, target in self._target_pairs if to_target else ():
+            target.assign(tf.cast(online.read_value(), target.dtype))
+        return []
 
     def share(self) -> Shared:
         return Shared(self.read(), self._preprocessor.normalizer.snapshot(), self._agent.steps)
 
-    def adopt(self, shared: Shared) -> None:
-        for variable, value in zip(self._variables, shared.weights, strict=True):
-            variable.assign(np.array(value), read_value=False)
+    def adopt(self, shared: Shared, *, to_target: bool = False) -> None:
+        self._write(shared.weights, to_target=to_target)
         self._preprocessor.normalizer.load(shared.moments)
         self._preprocessor.normalizer.publish()
         self._agent.clock.steps = shared.steps  # Schedules follow the steps of all workers.
 
-    def copy_to_target(self) -> None:
-        if self._copy is not None:
-            self._copy()
-
     def take_in(self, start: Shared, contribution: Contribution) -> None:
         """Adds a turn's steps to the shared weights and blends its writes, as `Global` does."""
+        values = []
         for variable, shared, before, after in zip(self._variables, self.read(), start.weights, contribution.weights):
             if id(variable) not in self._trainable:
                 value = blend(*map(tf.constant, (shared, before, after)), trainable=False)
@@ -91,9 +100,9 @@ class Weights:
                 value = blend(*map(tf.constant, (shared, before, written)), trainable=True) + (after - written)
             else:
                 value = shared + (after - before)
-            variable.assign(value, read_value=False)
+            values.append(np.asarray(value, shared.dtype))
+        self._write(values, to_target=True)
         agent = self._agent
-        self.copy_to_target()
         for moments, new in zip(self._preprocessor.normalizer.moments.values(), contribution.moments):
             moments.merge(new)
         self._preprocessor.normalizer.publish()

@@ -36,8 +36,7 @@ class Worker:
         collector.statistics.info_keys = self._log_info
         agent.buffer.expect_envs(collector.count)
         self._weights = Weights(agent)
-        self._weights.adopt(shared)
-        self._weights.copy_to_target()
+        self._weights.adopt(shared, to_target=True)
         return collector
 
     def turn(self, shared: Shared, updates: int, most_steps: int) -> Contribution:

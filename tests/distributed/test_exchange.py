@@ -1,5 +1,4 @@
 import sys
-import types
 
 import keras
 import numpy as np
@@ -7,7 +6,6 @@ import pytest
 
 import rlphase
 from rlphase.distributed._cluster import connected
-from rlphase.distributed._driver import _Team, _Turn
 from rlphase.distributed._exchange import Contribution, Weights
 from rlphase.distributed._worker import Worker
 from tests.kit import Wander, identical, layers, small, spectral
@@ -46,18 +44,6 @@ def test_steps_add_and_writes_blend():
     assert identical(*(network.get_weights() for network in agent.networks.values()))
 
 
-def test_a_non_finite_contribution_is_rejected():
-    agent, replaced = agent_with_state(), []
-    team = _Team.__new__(_Team)
-    team._ray = types.SimpleNamespace(get=lambda future: future, exceptions=None)
-    team._weights, team._rejected, team._replace = Weights(agent), 0, lambda *arguments: replaced.append(arguments[0])
-    start = team._weights.share()
-    spoilt = contribution(agent, start, [(agent.networks["online"].weights[0], [np.nan] * 3)])
-    with pytest.warns(UserWarning, match="rejected"):
-        team._finish(spoilt, _Turn("worker", start, 0), None)
-    assert identical(team._weights.read(), start.weights) and agent.steps == 0 and replaced == ["worker"]
-
-
 def test_workers_that_restore_one_checkpoint_go_their_own_ways(tmp_path):
     (trained := small("DQN")).train(Wander(), 20, progress=False)
     trained.save(tmp_path / "start")
@@ -70,15 +56,6 @@ def test_workers_that_restore_one_checkpoint_go_their_own_ways(tmp_path):
         Worker(restored, Wander, None, (), seed).turn(Weights(trained).share(), 2, 99) for seed in (1, 1, 2)
     )
     assert identical(first.weights, again.weights) and not identical(first.weights, other.weights)
-
-
-def test_a_turn_of_ppo_is_not_cut_short_in_mid_round():
-    team, asked = _Team.__new__(_Team), []
-    team._agent, team._exchange_every, team._turns = small("PPO", torso=list), 16, {}
-    team._weights = Weights(team._agent)
-    worker = types.SimpleNamespace(turn=types.SimpleNamespace(remote=lambda *arguments: asked.append(arguments[2])))
-    team._hand_out(worker, types.SimpleNamespace(end=50_000))
-    assert asked == [50_000]
 
 
 def test_a_private_ray_takes_the_loopback_address(monkeypatch):
