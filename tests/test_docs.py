@@ -13,9 +13,8 @@ from tests.kit import ROOT
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 TEXT = {page: page.read_text(encoding="utf-8") for page in PAGES}
-EXAMPLES = [
-    [path.stem] for path in sorted((ROOT / "examples").glob("*.py")) if path.stem not in ("common", "distributed_dqn")
-]
+ELSEWHERE = ("common", "distributed_actors", "distributed_dqn")  # tests/distributed runs those that need Ray.
+EXAMPLES = [[path.stem] for path in sorted((ROOT / "examples").glob("*.py")) if path.stem not in ELSEWHERE]
 EXAMPLES += [["sac", "--variant", name] for name in ("crossq", "td3")]
 
 

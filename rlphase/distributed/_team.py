@@ -46,7 +46,9 @@ class Team:
         # Not the agent's generators, whose course would then depend on the deaths of actors.
         self._seeds = np.random.default_rng([seed, clock.steps])
         self._asked: list[collections.deque[_Asked]] = [collections.deque() for _ in jobs]
-        self._steps_under_way = self._version = 0
+        self._steps_taken, self._steps_under_way = clock.steps, 0
+        """The first is what the clock will read once the messages taken so far are recorded."""
+        self._version = 0
         self._starts: dict[int, Start] = {}
         """They go with the next requests."""
         self._start(range(self.count))
@@ -65,9 +67,8 @@ class Team:
 
     def ask(self, index: int, size: int, seconds: float) -> None:
         """For a message, which is explored as the schedules will stand when the learner gets to it."""
-        request = Request(
-            self._version, self._clock.steps + self._steps_under_way, size, seconds, self._reporter.info_keys
-        )
+        steps = self._steps_taken + self._steps_under_way
+        request = Request(self._version, steps, size, seconds, self._reporter.info_keys)
         future = self._processes.call(index, "collect", request, self._weights, self._starts.pop(index, None))
         self._asked[index].append(_Asked(future, request, self._updates))
         self._steps_under_way += size
@@ -88,6 +89,7 @@ class Team:
         self._processes.note_work(index)
         self._asked[index].popleft()
         self._steps_under_way -= asked.request.size
+        self._steps_taken = max(self._steps_taken, self._clock.steps) + message.transitions.rest.size
         return Arrival(message, asked.updates)
 
     def _replace(self, index: int, death: Died) -> None:

@@ -196,7 +196,7 @@ def test_default_rates_lie_around_the_agents_own():
 def test_schedules_are_read_where_the_learner_will_record_the_steps(ray):
     train(small("DQN", torso=list, settings=NO_UPDATES), Actors(Tagged, 2, steps_per_message=10), 100)
     played = sum(runner._env.steps for runner in ray.held)
-    assert played - 10 <= max(runner._collector.steps for runner in ray.held) <= played
+    assert max(runner._collector.steps for runner in ray.held) == played
 
 
 def test_a_dead_actor_leaves_no_false_transition(ray):
