@@ -5,7 +5,7 @@ import gymnasium as gym
 
 import rlphase
 
-ENV, STEPS, ACTORS, ENVS = "CartPole-v1", 60_000, 4, 4
+ENV, STEPS, ACTORS, ENVS = "CartPole-v1", 60_000, 4, 1
 
 
 def make_agent(env, seed):
@@ -13,7 +13,7 @@ def make_agent(env, seed):
 
 
 def make_actors(env_id=ENV, count=ACTORS, envs=ENVS):
-    return rlphase.distributed.Actors(lambda: gym.make_vec(env_id, envs, vectorization_mode="sync"), count)
+    return rlphase.distributed.Actors(lambda: common.several(lambda: gym.make(env_id), envs), count)
 
 
 if __name__ == "__main__":

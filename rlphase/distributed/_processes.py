@@ -1,13 +1,14 @@
 """A group of processes on Ray, which are placed together and replaced when they die."""
 
 import contextlib
+import dataclasses
 import io
 import math
 import pickle
 import time
 import warnings
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any, TypeAlias
 
 import tensorflow as tf
 
@@ -26,7 +27,8 @@ class Died(Exception):
     """A process has ended, or its result is lost."""
 
 
-class Demand(NamedTuple):
+@dataclasses.dataclass(frozen=True)
+class Demand:
     """What to ask the cluster for.
 
     Attributes:

@@ -79,13 +79,9 @@ class RemoteCollector:
         return transitions
 
     def _wait(self, source: Streams | Rounds, stop: Callable[[], bool]) -> None:
-        if self._timed_until is None:
-            self._note_time(waited=False)
-        if self._delivery is not None:
-            return
-        has_arrived = self._receive(source, 0)
+        has_steps = self._delivery is not None or self._receive(source, 0)
         self._note_time(waited=False)
-        if has_arrived:
+        if has_steps:
             return
         while not self._receive(source, _SECONDS_BETWEEN_LOOKS) and not stop():
             pass

@@ -72,6 +72,7 @@ def test_the_history_tells_of_the_recorded_steps_alone(ray):
         ended = length[:steps][time[:steps] == length[:steps]]
         expected = [ended.mean(), np.mean(ended * (ended + 1) / 2)] if len(ended) else [np.nan] * 2
         np.testing.assert_allclose([row["train/length"], row["train/return"]], expected, rtol=1e-6)
+    assert all("learner/waiting" in row for row in history)
     assert np.mean([row["info/time"] for row in history]) == pytest.approx(time.mean())
 
 
