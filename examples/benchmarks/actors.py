@@ -2,7 +2,7 @@
 
 scaling  eight actors against one, on an env that waits 5 ms a step; run it on an idle machine
 learner  the CPU time that a transition costs the learner, for vectors and for frames
-actors   the final return of examples/distributed_actors.py, for each of --seeds
+actors   the final return of examples/distributed_actors.py, with PPO and with DQN, for each of --seeds
 workers  the same for examples/distributed_dqn.py
 """
 
@@ -92,15 +92,16 @@ def learner(_):
 def print_return(agent, seed):
     """As the examples score it."""
     result = rlphase.evaluate(agent, gym.make(CARTPOLE), episodes=20, seed=10_000 + seed)
-    print(f"seed {seed}: {result.mean_return:.1f}", flush=True)
+    print(f"{type(agent).__name__}, seed {seed}: {result.mean_return:.1f}", flush=True)
 
 
 def actors(seeds):
     with distributed_actors.make_actors() as running:
-        for seed in seeds:
-            agent = distributed_actors.make_agent(gym.make(CARTPOLE), seed)
-            agent.train(running, distributed_actors.STEPS, log_every=5000, progress=False)
-            print_return(agent, seed)
+        for name, steps in (("ppo", distributed_actors.STEPS), ("dqn", 50_000)):
+            for seed in seeds:
+                agent = distributed_actors.make_agent(gym.make(CARTPOLE), seed, name)
+                agent.train(running, steps, log_every=5000, progress=False)
+                print_return(agent, seed)
 
 
 def workers(seeds):
