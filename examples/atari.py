@@ -20,7 +20,7 @@ def make_agent(env, seed):
 
 
 if __name__ == "__main__":
-    parser = common.parser(__doc__, env="ALE/Pong-v5", steps=200_000, envs=8)
+    parser = common.parser(__doc__, env="ALE/Pong-v5", steps=300_000, envs=8)
     parser.add_argument("--screen-size", type=int, default=42, help="the side of a frame; the papers use 84")
     parser.add_argument("--sticky", type=float, default=0.0, help="the chance that a tick repeats the last action")
     args = parser.parse_args()

@@ -20,7 +20,7 @@ from rlphase.runs._evaluation import evaluate
 from rlphase.runs._plots import plot_learning_curves, plot_return_distribution
 from rlphase.runs._run import StopTraining
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 __all__ = [
     "DQN",

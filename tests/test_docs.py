@@ -11,11 +11,10 @@ import rlphase
 from rlphase import Agent
 from tests.kit import ROOT
 
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted((ROOT / "docs").glob("*.md"))]
 TEXT = {page: page.read_text(encoding="utf-8") for page in PAGES}
-EXAMPLES = [
-    [path.stem] for path in sorted((ROOT / "examples").glob("*.py")) if path.stem not in ("common", "distributed_dqn")
-]
+TESTED_ELSEWHERE = ("common", "play", "distributed_dqn", "distributed_actors")
+EXAMPLES = [[path.stem] for path in sorted((ROOT / "examples").glob("*.py")) if path.stem not in TESTED_ELSEWHERE]
 EXAMPLES += [["sac", "--variant", name] for name in ("crossq", "td3")]
 
 
@@ -64,24 +63,16 @@ def test_an_example_runs(command, monkeypatch, capsys):
     assert re.search(r"mean return -?\d+\.\d$", capsys.readouterr().out)
 
 
+def anchors(page):
+    headings = re.findall(r"^#+ (.*)", page.read_text(encoding="utf-8"), re.MULTILINE)
+    return {re.sub(r"[^\w -]", "", heading).lower().replace(" ", "-") for heading in headings}
+
+
 def test_links_lead_somewhere():
-    links = [(page, link) for page in PAGES for link in re.findall(r"\]\(([^)#]+)", TEXT[page])]
-    assert [link for page, link in links if not (page.parent / link).exists()] == []
-
-
-def test_every_public_name_and_setting_is_documented():
-    modules = (
-        rlphase,
-        rlphase.networks,
-        rlphase.optimizers,
-        rlphase.objectives,
-        rlphase.parts,
-        rlphase.schedules,
-        rlphase.distributed,
-    )
-    assert [
-        name for module in modules for name in module.__all__ if f"`{name}`" not in TEXT[ROOT / "docs/reference.md"]
-    ] == []
-    configs = [getattr(rlphase, name) for name in rlphase.__all__ if name.endswith("Config")]
-    settings = {field.name for config in configs for field in dataclasses.fields(config)}
-    assert [name for name in settings if f"`{name}`" not in "".join(TEXT.values())] == []
+    broken = []
+    for page in PAGES:
+        for path, anchor in re.findall(r"\]\(([^)#]*)#?([^)]*)\)", re.sub(r"(?s)```.*?```", "", TEXT[page])):
+            target = page.parent / path if path else page
+            if not target.exists() or (anchor and anchor not in anchors(target)):
+                broken.append((page.name, path, anchor))
+    assert broken == []

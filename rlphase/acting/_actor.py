@@ -158,6 +158,7 @@ class Actor:
         return [np.array(leaf, like.dtype) for leaf, like in zip(leaves, self._start)]
 
     def nested_state(self, leaves: Leaves) -> Nest:
+        """A flat state in the nest that `act` gives."""
         return tf.nest.pack_sequence_as(self._nested_start, leaves) if len(leaves) else self._nested_start
 
     @property
@@ -189,6 +190,7 @@ class Actor:
         return [np.asarray(variable.numpy()) for variable in self._weights()]
 
     def set_weights(self, weights: Sequence[np.ndarray]) -> None:
+        """Takes over what another actor's `get_weights` gave."""
         self.runtime.release_weights()
         for variable, value in zip(self._weights(), weights, strict=True):
             variable.assign(np.array(value), read_value=False)

@@ -13,7 +13,7 @@ from rlphase.objectives._distributions import Distribution, Gaussian, Mixed, Sof
 from rlphase.phase import EVAL, PhaseContext
 from rlphase.spaces import Actions
 
-_ILLEGAL = -1e9
+_ILLEGAL = -1e30
 """The logit of an illegal action. It is finite, so that its share of the entropy is 0 and not NaN."""
 _GAIN, _LOG_STD = 0.01, -0.5
 

@@ -61,6 +61,7 @@ class Policy:
         return [self.networks[0], *filter(has_state, self.networks[1:])]
 
     def initial_state(self, batch_size: int | tf.Tensor) -> Nest:
+        """The networks' state at the start of an episode."""
         return self._joined([network.initial_state(batch_size) for network in self.networks])
 
     def _joined(self, states: list[Nest]) -> Nest:

@@ -325,10 +325,12 @@ class Agent(Generic[ConfigT]):
 
     @property
     def observation_space(self) -> Space:
+        """The space of one env's observations."""
         return self._preprocessor.observations.space
 
     @property
     def action_space(self) -> Space:
+        """The space of one env's actions."""
         return self._preprocessor.actions.space
 
     def train(

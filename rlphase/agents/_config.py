@@ -7,6 +7,7 @@ from rlphase._checks import check_count, check_number, check_type
 from rlphase._compiled import MODES
 from rlphase._defaults import Defaults, UnlessImages
 from rlphase.acting._runtime import RUNTIMES
+from rlphase.agents._settings_help import with_settings
 from rlphase.data._preprocessor import Spec
 from rlphase.data._replay import ReplayBuffer
 from rlphase.data._rollout_buffer import RolloutBuffer
@@ -16,7 +17,10 @@ from rlphase.schedules import Linear, Rate, check_rate
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Config:
-    """The settings of every agent. An agent of your own subclasses it, as a frozen, keyword-only dataclass."""
+    """The settings of every agent. An agent of your own subclasses it, as a frozen, keyword-only dataclass.
+
+    A string on the line below a setting describes it in `help()`.
+    """
 
     phases: Phases | None = None
     """The phase of each forward pass. What is left None, the agent chooses."""
@@ -25,9 +29,12 @@ class Config:
     act_with: str = "auto"
     """"numpy" or "tensorflow". "auto" is NumPy, which is faster, for a small network whose ops it can run."""
     normalize_observations: bool = False
-    """Standardise each Box but images by running statistics, which are saved and exported."""
+    """Standardise each Box but images by running statistics, and clip to ±10. They are saved and exported."""
     frame_stack: int = 1
     """Observations that the networks see at once, joined along their last axis."""
+
+    def __init_subclass__(cls) -> None:
+        cls.__doc__ = with_settings(cls)
 
     def __post_init__(self) -> None:
         if self.phases is not None:
@@ -46,6 +53,7 @@ class Config:
             check_count(name, getattr(self, name), minimum=minimum)
 
 
+Config.__doc__ = with_settings(Config)
 ConfigT = TypeVar("ConfigT", bound=Config)
 
 
@@ -64,13 +72,13 @@ class ReplayConfig(Config):
     discount: float = 0.99
     """The weight of the next step's value."""
     batch_size: int = 256
-    """Transitions per update."""
+    """Transitions per update. For a network with state, it is rounded up to whole sequences."""
     replay_capacity: int = UnlessImages(1_000_000, 100_000)
-    """Observations kept. The final observation of an episode takes a place too."""
+    """Observations kept, each once and in its own dtype. The final one of an episode takes a place too."""
     warmup_steps: int = 1000
-    """Env steps before the first update."""
+    """Env steps before the first update. SAC and TD3 act at random until then."""
     train_every: int = 1
-    """Env steps between bursts of updates."""
+    """Env steps between bursts of updates, summed over all envs."""
     updates_per_train: int = 1
     """Updates per burst."""
     target_sync_every: int = 1
@@ -84,7 +92,7 @@ class ReplayConfig(Config):
     priority_alpha: float = 0.6
     """The exponent of the errors."""
     priority_beta: Rate = Linear(0.4, 1.0, 100_000)
-    """The exponent of the importance weights."""
+    """The exponent of the importance weights, whose largest in a batch is 1."""
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -121,7 +129,7 @@ class RolloutConfig(Config):
     gae_lambda: float = 0.95
     """How far advantages look ahead, from 0 for one step to 1 for the whole episode."""
     train_every: int = 1024
-    """Env steps in a round, summed over all envs."""
+    """Env steps in a round, summed over all envs. What a vector step brings beyond that goes to the next round."""
     batch_size: int = 128
     """Transitions per update. It divides `train_every`."""
     epochs: int = 10

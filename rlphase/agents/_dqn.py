@@ -30,7 +30,7 @@ _LEARNING_RATE, _LEARNING_RATE_FOR_IMAGES = Linear(3e-3, 1e-4, 50_000), Linear(4
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class DQNConfig(ReplayConfig):
-    """The settings of `DQN`. docs/agents.md lists them all."""
+    """The settings of `DQN`."""
 
     batch_size: int = UnlessImages(64, 32)
     replay_capacity: int = 100_000

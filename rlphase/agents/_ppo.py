@@ -26,7 +26,7 @@ from rlphase.schedules import Rate, check_rate
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class PPOConfig(RolloutConfig):
-    """The settings of `PPO`. docs/agents.md lists them all."""
+    """The settings of `PPO`."""
 
     clip: Rate = 0.2
     """How far the ratio of new to old probability may move from 1 and still gain."""

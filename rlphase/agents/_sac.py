@@ -24,7 +24,7 @@ from rlphase.schedules import Rate, check_rate
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class SACConfig(TwinCriticsConfig):
-    """The settings of `SAC`. docs/agents.md lists them all."""
+    """The settings of `SAC`."""
 
     temperature: float = 1.0
     """The weight of entropy at the start."""

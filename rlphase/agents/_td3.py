@@ -23,7 +23,7 @@ from rlphase.schedules import Rate, check_rate
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class TD3Config(TwinCriticsConfig):
-    """The settings of `TD3`. Noise is measured on actions scaled to -1..1. docs/agents.md lists them all."""
+    """The settings of `TD3`. Noise is measured on actions scaled to -1..1."""
 
     policy_delay: int = 2
     target_sync_every: int = 2

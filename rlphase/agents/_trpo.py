@@ -22,7 +22,7 @@ from rlphase.schedules import Rate, check_rate
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class TRPOConfig(RolloutConfig):
-    """The settings of `TRPO`. `batch_size` and `epochs` are the critic's. docs/agents.md lists them all."""
+    """The settings of `TRPO`. `batch_size` and `epochs` are the critic's."""
 
     train_every: int = 2048
     max_kl: Rate = 0.01

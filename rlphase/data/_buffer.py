@@ -47,6 +47,7 @@ class Buffer:
     on_policy: bool
 
     def add(self, transitions: Transitions) -> None:
+        """Keeps transitions, which may make updates due."""
         raise NotImplementedError
 
     @property
@@ -95,6 +96,7 @@ class Buffer:
         raise NotImplementedError
 
     def load(self, snapshot: Any) -> None:
+        """Takes over what `snapshot` gave."""
         raise NotImplementedError
 
     def layout(self) -> dict[str, Any]:

@@ -79,6 +79,7 @@ class Minibatch:
 
     @property
     def next_observations(self) -> Nest:
+        """Those to bootstrap from, as a network sees them."""
         return self._spec.preprocessor.features(self._next_leaves())
 
     @property
@@ -103,6 +104,7 @@ class Minibatch:
 
     @property
     def next_masks(self) -> tf.Tensor | None:
+        """The legal actions in the next observations, or None."""
         return self._by_step(self._arrays.next_masks)
 
     @property
@@ -152,6 +154,7 @@ class Minibatch:
         return Minibatch(self._spec, self._arrays._replace(observations=both))
 
     def as_tuple(self) -> Batch:
+        """The fields as a `rlphase.Batch`."""
         return Batch(
             self.observations, self.actions, self.rewards, self.discounts, self.next_observations, self.next_masks
         )

@@ -40,6 +40,7 @@ class Transitions(NamedTuple):
 
     @property
     def size(self) -> int:
+        """N, the number of steps."""
         return len(self.env_ids)
 
     def take(self, rows: slice | np.ndarray) -> "Transitions":

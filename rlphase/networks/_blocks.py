@@ -110,6 +110,7 @@ class NoisyDense(keras.layers.Layer):
         self._noise = keras.layers.GaussianNoise(1.0)
 
     def build(self, input_shape: Any) -> None:
+        """Creates a mean and a noise scale for the kernel and for the bias."""
         scale = input_shape[-1] ** -0.5
 
         def mean_and_sigma(name: str, shape: tuple[int, ...]) -> tuple[Any, Any]:
@@ -126,6 +127,7 @@ class NoisyDense(keras.layers.Layer):
         self.bias, self.bias_sigma = mean_and_sigma("bias", (self.units,))
 
     def call(self, inputs: tf.Tensor, training: bool | None = None, phase: PhaseContext | None = None) -> tf.Tensor:
+        """Adds noise in a stochastic phase; outside a network, if `training`."""
         outputs = tf.matmul(inputs, self.kernel) + self.bias
         noisy = bool(training) if phase is None else phase.stochastic
         noise = self._noise(tf.zeros((1, inputs.shape[-1] + self.units), outputs.dtype), training=noisy)

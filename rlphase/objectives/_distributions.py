@@ -14,10 +14,12 @@ class Softmax(NamedTuple):
     logits: tf.Tensor
 
     def log_prob(self, actions: tf.Tensor) -> tf.Tensor:
+        """The log probability `[...]` of the actions."""
         chosen = tf.one_hot(actions, self.logits.shape[-1], True, False)
         return tf.reduce_sum(tf.where(chosen, tf.nn.log_softmax(self.logits), 0.0), axis=-1)
 
     def entropy(self) -> tf.Tensor:
+        """The entropy `[...]`, in nats."""
         log_probs = tf.nn.log_softmax(self.logits)
         return -tf.reduce_sum(tf.exp(log_probs) * log_probs, axis=-1)
 
@@ -49,10 +51,12 @@ class Gaussian(NamedTuple):
     log_std: tf.Tensor
 
     def log_prob(self, actions: tf.Tensor) -> tf.Tensor:
+        """The log density `[...]` of the actions."""
         deviations = (actions - self.mean) * tf.exp(-self.log_std)
         return -tf.reduce_sum(0.5 * tf.square(deviations) + self.log_std + _HALF_LOG_TWO_PI, axis=-1)
 
     def entropy(self) -> tf.Tensor:
+        """The entropy `[...]`, in nats."""
         return tf.reduce_sum(self.log_std + 0.5 + _HALF_LOG_TWO_PI, axis=-1)
 
     def kl(self, other: "Gaussian") -> tf.Tensor:

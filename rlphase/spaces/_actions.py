@@ -60,15 +60,14 @@ class _Amounts:
             end = np.where(cuts_low, bound + width, np.where(cuts_high, bound, end))
         self._centre, self._radius = (end + start) / 2, (end - start) / 2
         self._divisor = np.where(self._radius > 0, self._radius, 1.0)
-        is_large = self._whole and np.abs([start, end]).max() > _LARGEST_WHOLE_FLOAT32
-        self._graph_dtype = np.float64 if space.dtype == np.float64 or is_large else np.float32
+        self._is_large = self._whole and np.abs([start, end]).max() > _LARGEST_WHOLE_FLOAT32
 
     def to_env(self, own: np.ndarray) -> np.ndarray:
         values = np.minimum(np.maximum(self._centre + self._radius * own, self._low), self._high)
         return (np.rint(values) if self._whole else values).reshape(self._shape).astype(self._space.dtype)
 
     def to_env_in_graph(self, own: tf.Tensor) -> tf.Tensor:
-        dtype = self._graph_dtype
+        dtype = np.float64 if self._space.dtype == np.float64 or self._is_large else np.float32
         centre, radius = self._centre.astype(dtype), self._radius.astype(dtype)
         low, high = _limits(self._space, dtype)
         values = tf.minimum(tf.maximum(centre + radius * tf.cast(own, dtype), low), high)

@@ -45,6 +45,7 @@ def every_op(x, y, ids, table):
     results += [*tf.unstack(x, axis=-2), *tf.split(x, 2, -1), *tf.split(x, [1, -1], 1), *tf.split(x, 1, 0)]
     results += [tf.stack([x, y], -1), tf.concat([x, y], 1), tf.transpose(x, [2, 0, 1]), tf.tile(x, [1, 2, 1])]
     results += [tf.squeeze(tf.expand_dims(x, 1)), tf.broadcast_to(x[:1], x.shape), tf.fill([2], x[0, 0, 0])]
+    results += [tf.reshape(x, [-1, 6])]
     results += [tf.argmax(x, 1), tf.one_hot(ids - 1, 2), tf.gather(x, ids, axis=1), table.sparse_read(ids)]
     results += [tf.matmul(x, y, adjoint_b=True), tf.matmul(x[0], y[1], transpose_a=True), x[0] @ tf.exp(table)]
     rows = tf.tile(x[0], [100, 64])  # Enough to be multiplied in blocks.
@@ -61,7 +62,7 @@ def test_each_op_gives_what_tensorflow_gives():
     assert set(TRANSLATIONS) <= {op.type for op in trace.graph.get_operations()}
     program = NumPyProgram(trace)
     for found, expected in zip(program(program.read_weights(), [x, y, ids]), every_op(x, y, ids, table), strict=True):
-        assert (found.dtype, found.shape) == (expected.numpy().dtype, expected.numpy().shape)
+        assert (found.dtype, found.shape) == (np.asarray(expected).dtype, np.shape(expected))
         np.testing.assert_allclose(found, expected, rtol=1e-4, atol=1e-5)
 
 
@@ -99,7 +100,7 @@ CASES |= {
     "masks": ("PPO", lambda: Wander(action_space=spaces.Discrete(4), masks="info"), None, {}),
     "mixed actions": ("PPO", lambda: Summed(action_space=MIXED), None, {}),
     "LSTM": ("DQN", Wander, recurrent, {}),
-    "GRU": ("PPO", Wander, lambda: layers.GRU(3, dropout=0.2), {}),
+    "GRU": ("PPO", Wander, lambda: layers.GRU(3, dropout=0.2), {"sequence_length": 4}),
     "Embedding": ("DQN", lambda: Wander(spaces.Discrete(9)), lambda: layers.Embedding(9, 3), {}),
 }
 

@@ -132,7 +132,7 @@ def test_schedules_take_effect_without_new_traces():
     early = agent.train(env, 100, progress=False)[-1]
     traces = len(agent._compiler._calls)
     late = agent.train(env, 900, log_every=100, progress=False)[-1]
-    assert len(agent._compiler._calls) == traces == 2
+    assert len(agent._compiler._calls) == traces == 1
     assert early["update_norm"] > 0 == late["update_norm"]
 
 

@@ -308,7 +308,7 @@ def test_the_graphs_of_ppo_and_gail_do_not_grow_with_the_entries_of_an_action(sp
         agent = small("GAIL", env, learner=learner, optimizer=keras.optimizers.SGD(), **options)
         agent.train(env, 8, progress=False)
         assert agent.updates
-    assert len(counts[0]) >= 4  # Acting, the discriminator's update, its rewards, and PPO's update.
+    assert len(counts[0]) >= 3  # The discriminator's update, its rewards, and PPO's update.
     assert counts[1] == counts[0]
 
 

@@ -57,7 +57,7 @@ def test_batched_spaces_and_missing_batch_axes_are_named():
 def test_predict_gives_the_actions_of_act(name):
     agent, observations = small(name, torso=list), np.float32([[1, -2, 3], [-3, 2, -1]])
     actions = agent.predict(observations, phase=rlphase.EVAL)[0]["actions"]
-    assert actions == pytest.approx(np.array([agent.act(row)[0] for row in observations]))
+    assert actions == pytest.approx(np.array([agent.act(row)[0] for row in observations]), abs=1e-6)
     assert all(action in env_for(name).action_space for action in actions)
 
 

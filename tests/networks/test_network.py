@@ -256,8 +256,8 @@ def test_nature_cnn_scales_pixels():
     network, images = NatureCNN(), np.full((1, 84, 84, 4), 255.0)
     outputs, _ = network(images, phase=EVAL)
     np.testing.assert_allclose(outputs, keras.Sequential(list(network.stack))(images / 255), atol=1e-6)
-    with pytest.raises(ValueError, match="channels last"):
-        NatureCNN()(np.zeros((1, 4, 84, 84)), phase=EVAL)
+    with pytest.raises(ValueError, match="at least 36x36"):
+        NatureCNN()(np.zeros((1, 4, 30, 84)), phase=EVAL)
 
 
 def test_noisy_dense_has_the_variance_of_factorised_noise():

@@ -427,7 +427,8 @@ def stack(step, ahead):
     ("capacity", "at_once", "six_steps_later"),
     [
         # The 30 steps fill 38 rows, of which 21 are saved. Each episode's first step takes two.
-        (11, range(24, 30), range(30, 36)),
+        # Six more take eight rows, and one of those replaces the earlier frame of step 30.
+        (11, range(24, 30), range(31, 36)),
         (100, range(16, 30), range(16, 36)),
     ],
 )
@@ -451,11 +452,11 @@ def test_another_capacity_keeps_priorities_and_sequences(tmp_path):
     ring.prioritize(rows, ring.rewards[rows])
     old.save(tmp_path / "old")
     (agent := build(6)).restore(tmp_path / "old")
-    # Left are the times 1, 2 and 3 of each env's fourth episode, which the steps 26 and 27 start from.
+    # Of the fourth episodes, the times 0 to 3 of env 1 are left, and the times 2 and 3 of env 0, too few for a window.
     saved = agent.buffer.contents()
-    assert saved["priorities"].tolist() == [26, 27, 0, 0, 0, 0]
+    assert saved["priorities"].tolist() == [25, 27, 0, 0, 0, 0]
     arrays = agent.buffer.sample(np.random.default_rng(0), 0).arrays
-    for window, rewards in zip(arrays.observations[0], arrays.rewards):
-        env = window[0, 0]
-        assert window.tolist() == [[env, 3, 1], [env, 3, 2], [env, 3, 3]] and rewards.tolist() == [26 + env, 28 + env]
-    assert not arrays.time.resets.any()
+    for window, rewards, resets in zip(arrays.observations[0], arrays.rewards, arrays.time.resets):
+        time = window[0, 2]
+        assert window.tolist() == [[1, 3, time], [1, 3, time + 1], [1, 3, time + 2]]
+        assert rewards.tolist() == [25 + 2 * time, 27 + 2 * time] and resets.tolist() == [time == 0, False, False]
