@@ -377,3 +377,8 @@ def variable_reader(variables: Sequence[tuple[tf.Tensor, tf.DType]]) -> Callable
         return [tensor._numpy() for tensor in tensors]
 
     return read if handles else list
+
+
+def value_of(variable: tf.Variable) -> np.ndarray:
+    """A variable's value, in a fraction of the time of its `numpy()`. Do not write to the array."""
+    return variable_reader([(variable.handle, variable.dtype)])()[0]

@@ -19,6 +19,16 @@ os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
 import gymnasium as gym
 
 
+class WithoutInfo(gym.Wrapper):
+    """Hides Taxi's action mask, which only one of the libraries would use."""
+
+    def reset(self, **options):
+        return self.env.reset(**options)[0], {}
+
+    def step(self, action):
+        return *self.env.step(action)[:4], {}
+
+
 @dataclasses.dataclass(frozen=True)
 class Task:
     algorithm: str
@@ -32,7 +42,7 @@ class Task:
     def make_env(self):
         if self.env.startswith("MinAtar/") and self.env not in gym.registry:
             importlib.import_module("minatar.gym").register_envs()
-        return gym.make(self.env, max_episode_steps=self.time_limit)
+        return WithoutInfo(gym.make(self.env, max_episode_steps=self.time_limit))
 
 
 TASKS = {

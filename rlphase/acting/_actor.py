@@ -39,13 +39,13 @@ class Actor:
     Its state is the policy's, paired with the earlier frames if they are stacked. On the host it is flat.
 
     Attributes:
-        upcoming: what a collector will ask for next. If that takes a call into TensorFlow, an update computes those
-            actions in its own call.
+        upcoming: what a collector will ask for next. An update may compute those actions in its own call.
     """
 
     def __init__(self, policy: Policy, preprocessor: Preprocessor, compiler: Compiler, act_with: str = "auto") -> None:
         self.policy, self.preprocessor, self._compiler = policy, preprocessor, compiler
         self.runtime = Runtime(self.program, compiler, act_with, policy.acting_networks)
+        self._act_with = act_with
         self._joins: dict[tuple[int, bool], bool] = {}
         self.upcoming: Situation | None = None
         self._nested_start = self.initial_state(1)
@@ -78,9 +78,14 @@ class Actor:
         noise = self.policy.noise(generator, len(leaves[0]), steps)
         return Arguments(leaves, situation.state, masks, noise, self.policy.phase)
 
-    def joins_update(self, situation: Situation) -> bool:
-        """Whether an update should compute the exploring actions for a situation, to spare a call."""
+    def joins_update(self, situation: Situation, train_every: int) -> bool:
+        """Whether an update should compute the exploring actions for a situation, to spare a call.
+
+        NumPy too needs a call, to read the new weights. That pays only if they serve more than one step of the envs.
+        """
         leaves, masks = situation.observed
+        if train_every <= len(leaves[0]) and self._act_with == "auto":
+            return True
         if (key := (len(leaves[0]), masks is None)) not in self._joins:
             self._joins[key] = self.why_tensorflow(situation, explore=True) is not None
         return self._joins[key]

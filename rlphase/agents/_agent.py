@@ -125,6 +125,8 @@ class Agent(Generic[ConfigT]):
         self._actor: Actor | None = None
         self._learner: Agent[Any] | None = None
         self._warned_of_no_update = False
+        loop = type(self).train_loop, type(self).update, type(self).learn_from
+        self._has_users_loop = not all(method.__module__.startswith("rlphase.") for method in loop)
         self._register()
 
     @classmethod
@@ -440,6 +442,8 @@ class Agent(Generic[ConfigT]):
         """`update` on another buffer than the agent's own, or a view of it, with the draws of `generator`."""
         if not source.updates_due:
             return {}
+        if self._has_users_loop:  # It may change the weights after the update, so that must not choose actions.
+            self.actor.upcoming = None
         totals = self._updater.run_due(source, self.actor, generator)
         self.registry.metrics.add(totals)
         return Means(totals).result()

@@ -91,9 +91,9 @@ class Updater:
     def run(
         self, sample: Sample, actor: Actor | None = None, generator: np.random.Generator | None = None
     ) -> list[Total]:
-        """Learns from one sample. For an actor that runs in TensorFlow, it also chooses the upcoming actions."""
+        """Learns from one sample. Where that spares the actor a call, it also chooses the upcoming actions."""
         clock, situation, acting = self._clock, None, None
-        if actor is not None and actor.upcoming is not None and actor.joins_update(actor.upcoming):
+        if actor is not None and actor.upcoming is not None and actor.joins_update(actor.upcoming, sample.train_every):
             situation = actor.upcoming
             acting = actor.program, actor.arguments(situation, generator, clock.steps)
         counts = np.array([clock.steps, clock.updates, sample.used], np.int64)

@@ -25,6 +25,7 @@ class Sample(NamedTuple):
         used: how many of the batches to learn from. A short burst is drawn full, so that one trace serves all.
         updates: what that adds to `agent.updates`.
         prioritize: takes the errors of the one batch, if the buffer wants them.
+        train_every: the transitions from one burst of updates to the next.
     """
 
     arrays: Nest
@@ -33,6 +34,7 @@ class Sample(NamedTuple):
     used: int
     updates: int
     prioritize: Callable[[np.ndarray], None] | None = None
+    train_every: int = 1
 
 
 class Buffer:

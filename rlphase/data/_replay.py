@@ -131,9 +131,9 @@ class ReplayBuffer(Buffer):
         count = min(self._due, self._slots)
         self._due -= count
         if weights is None:
-            return Sample(arrays, self._unpack, self._slots, count, count)
+            return Sample(arrays, self._unpack, self._slots, count, count, None, self._train_every)
         prioritize = functools.partial(self._ring.prioritize, rows)
-        return Sample(arrays._replace(weights=weights), self._unpack, 1, count, count, prioritize)
+        return Sample(arrays._replace(weights=weights), self._unpack, 1, count, count, prioritize, self._train_every)
 
     def _unpack(self, arrays: Arrays, on_errors: ErrorSink | None) -> Minibatch:
         if self._recurrent:

@@ -135,7 +135,7 @@ class Optimizer:
     @property
     def skipped(self) -> int:
         """How many steps changed nothing because they, their loss or their gradient were not finite."""
-        return 0 if self._served is None else int(self._counters[_SKIPPED])
+        return 0 if self._served is None else int(_stack.value_of(self._counters)[_SKIPPED])
 
     def check(self) -> None:
         """Raises `NonFiniteError` or warns of dead variables, if the latest steps call for it.
@@ -144,7 +144,7 @@ class Optimizer:
         """
         if self._served is None:
             return
-        counters = self._counters.numpy()
+        counters = _stack.value_of(self._counters)
         if changed := self._served.newly_frozen_or_thawed():
             warnings.warn(
                 f"`trainable` of {', '.join(changed)} has changed, but an optimizer keeps to what it was at the "

@@ -114,12 +114,17 @@ class Registry:
         learner = {} if self.learner is None else {"learner": self.learner.all_settings()}
         return self.settings | {"optimizers": dict(self.optimizers)} | learner
 
-    def status(self, steps: int) -> Row:
-        """The optimizers' rates and skipped steps. It raises or warns if one of them has cause to."""
+    def learning_rates(self, steps: int) -> Row:
         row: Row = {}
         named = [item for _, each in self.with_learner() for item in each.optimizers.items()]
         for index, (name, optimizer) in enumerate(named):
-            optimizer.check()
             if (rate := current_learning_rate(optimizer, steps)) is not None:
                 row[f"{name.removesuffix('_optimizer')}_learning_rate" if index else "learning_rate"] = rate
-        return row | {"skipped_updates": sum(optimizer.skipped for _, optimizer in named)}
+        return row
+
+    def check_optimizers(self) -> int:
+        """Raises or warns if an optimizer has cause to, and returns how many steps they have skipped."""
+        optimizers = self.all_optimizers().values()
+        for optimizer in optimizers:
+            optimizer.check()
+        return sum(optimizer.skipped for optimizer in optimizers)

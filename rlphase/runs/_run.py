@@ -83,6 +83,7 @@ class Run:
         self._folder: Folder | None = None
         self._saved: int | None = None
         """The steps of the latest checkpoint."""
+        self._checked_at, self._skipped = -1, 0
         self._signals = HeldSignals(signal.SIGINT, *([signal.SIGTERM] if options.run_dir is not None else []))
         self._eval_every = None if options.eval_env is None else options.eval_every or _EVAL_EVERY
 
@@ -176,7 +177,7 @@ class Run:
         self._means.add(self._take_metrics())
         row = {"steps": agent.steps, "updates": agent.updates, **_about("train", self._episodes), "loss": math.nan}
         row |= Means(self._means.drain()).result() | agent.policy.metrics(agent.steps)
-        row |= agent.registry.status(agent.steps)
+        row |= agent.registry.learning_rates(agent.steps) | {"skipped_updates": self._skipped_updates()}
         row["steps_per_second"] = (agent.steps - self._logged) / max(time.monotonic() - self._logged_at, 1e-9)
         added: Row = {}
         try:
@@ -189,6 +190,12 @@ class Run:
             self._progress.log(self.history[-1], [*added, *(f"info/{key}" for key in self._options.log_info)])
             if self._folder is not None:
                 self._folder.log(self.history)
+
+    def _skipped_updates(self) -> int:
+        """The optimizers are asked only after an update, since many fast envs reach a log point every few steps."""
+        if self._agent.updates != self._checked_at or self._agent.steps >= self.end:
+            self._checked_at, self._skipped = self._agent.updates, self._agent.registry.check_optimizers()
+        return self._skipped
 
     def _call(self, callback: Callback, row: Row, added: Row) -> None:
         """Keeps the keys that the callback adds. What it does to the others is its own affair."""

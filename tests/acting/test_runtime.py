@@ -155,6 +155,20 @@ def test_it_never_acts_on_stale_weights(act_with, tmp_path):
     assert agent.act(np.ones(3))[0] == 1
 
 
+def test_a_loop_that_changes_weights_after_an_update_acts_on_them():
+    class Meddling(rlphase.DQN):
+        def train_loop(self, collector):
+            for transitions in collector:
+                self.record(transitions)
+                self.update()
+                favouring(self, self.steps % 2)
+
+    env = Noting()
+    config = rlphase.DQNConfig(epsilon=0.0, dueling=False, warmup_steps=0, train_every=1, compile="graph")
+    Meddling(env.observation_space, env.action_space, torso=list, config=config).train(env, 6, progress=False)
+    assert env.actions[1:] == [1, 0, 1, 0, 1]
+
+
 @pytest.mark.parametrize("act_with", ["numpy", "tensorflow"])
 def test_two_calls_and_a_resume_equal_one_call(act_with, tmp_path):
     def make():
