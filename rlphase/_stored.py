@@ -121,7 +121,7 @@ class Ring(TypedDict):
     chains: list[tuple[EnvId, list[Count]]]
 
 
-RING_COLUMNS = ("action", "reward", "acted", "terminated", "drawable", "next", "previous")
+RING_COLUMNS = ("action", "reward", "acted", "terminated", "drawable", "next", "previous", "random")
 
 
 class RolloutBuffer(TypedDict):

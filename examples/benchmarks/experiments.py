@@ -8,6 +8,7 @@ import types
 from collections.abc import Callable
 from pathlib import Path
 
+import a2c
 import categorical_dqn
 import common
 import distributed_dqn
@@ -16,6 +17,7 @@ import functional_model
 import gail
 import gymnasium as gym
 import ppo
+import pqn
 import rainbow
 import recurrent_dqn
 import sac
@@ -123,6 +125,8 @@ EXPERIMENTS = {
     "ppo/Pendulum": Experiment(ppo.make_agent, PENDULUM, 200_000, envs=8, published="-172"),
     "trpo/CartPole": Experiment(default(rlphase.TRPO), CARTPOLE, 100_000, envs=8),
     "trpo/Acrobot": Experiment(default(rlphase.TRPO), ACROBOT, 200_000, envs=16),
+    "a2c/CartPole": Experiment(default(a2c.A2C), CARTPOLE, 150_000, envs=16),
+    "pqn/CartPole": Experiment(default(pqn.PQN), CARTPOLE, 200_000, envs=16),
     "sac/Pendulum": Experiment(sac.sac, PENDULUM, 12_000, published="-157"),
     "td3/Pendulum": Experiment(sac.td3, PENDULUM, 20_000),
     "crossq/Pendulum": Experiment(sac.crossq, PENDULUM, 10_000),

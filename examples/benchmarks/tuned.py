@@ -54,7 +54,7 @@ PPO = {
 
 
 def q_learner(kind, config, env, seed, rate, **settings):
-    shared = {"batch_size": 128, "n_step": 4, "updates_per_train": 8, "target_sync_every": 100}
+    shared = {"batch_size": 128, "n_step": 4, "cut_returns": False, "updates_per_train": 8, "target_sync_every": 100}
     return kind(
         env.observation_space,
         env.action_space,

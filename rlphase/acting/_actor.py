@@ -26,11 +26,13 @@ class Situation:
     Attributes:
         state: the actor's, as flat `[N, ...]` arrays.
         chosen: the policy's actions and next state, if the call of an update has already computed them.
+        random: once actions are selected, the rows whose action was drawn at random, or None.
     """
 
     observed: Observed
     state: list[np.ndarray]
     chosen: list[np.ndarray] | None = None
+    random: np.ndarray | None = None
 
 
 class Actor:
@@ -66,6 +68,7 @@ class Actor:
         elif chosen is None:
             chosen = self.runtime.run(self.arguments(situation, generator, steps))
         actions, *state = chosen
+        situation.random = random
         if generator is not None and count:
             actions[random] = codec.sample(generator, count, None if masks is None else masks[random])
         return actions, state

@@ -122,6 +122,7 @@ class Collector:
             step.terminated,
             *step.reached,
             state,
+            situation.random,
         )
         starting = step.ended
         if step.spent is not None:

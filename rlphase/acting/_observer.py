@@ -3,7 +3,7 @@
 import collections
 import numbers
 import warnings
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -18,21 +18,29 @@ _REMEMBERED_ACTS = 4096
 _TOLERATED_BREAKS = 10
 
 
+class _Act(NamedTuple):
+    """What `observe` is not told of a call of `act`."""
+
+    actions: np.ndarray
+    """Before they were clipped or rounded."""
+    masks: np.ndarray | None
+    random: np.ndarray | None
+
+
 class Observer:
     """Follows the episode of each env that `observe` hears of. Their ids are negative, unlike a collector's."""
 
     def __init__(self) -> None:
         self._episodes: dict[int | str, _stored.ObservedEpisode | None] = {}
         self._ids: dict[int | str, int] = {}
-        self._acts: collections.OrderedDict[int, tuple[np.ndarray, np.ndarray | None]] = collections.OrderedDict()
+        self._acts: collections.OrderedDict[int, _Act] = collections.OrderedDict()
         self._breaks, self._endings, self._warned = 0, 0, False
 
-    def note_act(self, actor: Actor, seen: Observed, member: Nest, actions: np.ndarray) -> None:
-        """Remembers what `observe` is not told: the mask, and the action before it was clipped or rounded."""
-        codec = actor.preprocessor.actions
-        if codec.amounts or seen.masks is not None or self._acts:
+    def note_act(self, actor: Actor, situation: Situation, member: Nest, actions: np.ndarray) -> None:
+        codec, seen = actor.preprocessor.actions, situation.observed
+        if codec.amounts or seen.masks is not None or situation.random is not None or self._acts:
             key = _key(seen, codec.structure.pick(member))
-            self._acts[key] = actions, seen.masks
+            self._acts[key] = _Act(actions, seen.masks, situation.random)
             self._acts.move_to_end(key)
             if len(self._acts) > _REMEMBERED_ACTS:
                 self._acts.popitem(last=False)
@@ -58,11 +66,11 @@ class Observer:
         actions = codec.from_env(action)[None]
         if after.masks is not None and not ended:
             codec.check_playable(after.masks)
-        episode, masks = self._continued(env_id, before), before.masks
+        episode, masks, random = self._continued(env_id, before), before.masks, None
         if episode is not None and masks is None:
             masks = episode["mask"]
         if self._acts and (acted := self._acts.get(_key(before, codec.structure.split(action)))) is not None:
-            actions, masks = acted[0], masks if acted[1] is None else acted[1]
+            actions, masks, random = acted.actions, masks if acted.masks is None else acted.masks, acted.random
         state = actor.flat_state(None, 1) if episode is None else episode["state"]
         next_state = actor.select_actions(Situation(Observed(before.leaves, masks), state))[1] if state else state
         self._endings += ended
@@ -81,6 +89,7 @@ class Observer:
             next_observations=after.leaves,
             next_masks=after.masks,
             next_states=next_state,
+            random=random,
         )
 
     def _continued(self, env_id: int | str, before: Observed) -> _stored.ObservedEpisode | None:

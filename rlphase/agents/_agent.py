@@ -464,9 +464,10 @@ class Agent(Generic[ConfigT]):
         if seen.masks is not None:
             codec.check_playable(seen.masks)
         generator = self._randomness.acting if explore else None
-        actions, state = actor.select_actions(Situation(seen, actor.flat_state(state, 1)), generator, self.steps)
+        situation = Situation(seen, actor.flat_state(state, 1))
+        actions, state = actor.select_actions(situation, generator, self.steps)
         member = codec.first_to_env(actions)
-        self._observer.note_act(actor, seen, member, actions)
+        self._observer.note_act(actor, situation, member, actions)
         return member, actor.nested_state(state)
 
     def predict(

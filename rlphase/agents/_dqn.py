@@ -12,6 +12,7 @@ from rlphase._types import AnyOptimizer, Factory, Space
 from rlphase.acting._policy import EpsilonGreedy
 from rlphase.agents._agent import Agent
 from rlphase.agents._config import ReplayConfig, replay_buffer
+from rlphase.agents._dqn_schedules import FOR_IMAGES, default_schedules
 from rlphase.data._minibatch import Batch, Minibatch
 from rlphase.networks import MLP, Network
 from rlphase.networks._audit import is_noisy
@@ -20,12 +21,8 @@ from rlphase.networks._heads import ActionValueHead
 from rlphase.objectives._values import best_actions, of_actions, value_loss
 from rlphase.optimizers import Adam
 from rlphase.phase import EVAL, EXPLORE, TRAIN, PhaseContext, Phases
-from rlphase.schedules import Linear, Rate, check_rate
+from rlphase.schedules import Rate, check_rate
 from rlphase.spaces import Actions
-
-_EPSILON, _EPSILON_FOR_IMAGES = Linear(1.0, 0.05, 5000), Linear(1.0, 0.01, 20_000)
-_LEARNING_RATE, _LEARNING_RATE_FOR_IMAGES = Linear(3e-3, 1e-4, 50_000), Linear(4e-4, 1e-4, 200_000)
-"""Fast at first. Later, large steps would keep flipping the choice between actions of nearly equal value."""
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -40,7 +37,9 @@ class DQNConfig(ReplayConfig):
     target_tau: Rate = 1.0
     n_step: int = UnlessImages(8, 5)
     epsilon: Rate | None = None
-    """The share of random actions. None falls from 1 over the first few thousand steps, or is 0 if `noisy`."""
+    """The share of random actions. None falls from 1 over 5,000 to 50,000 steps, or is 0 if `noisy`."""
+    cut_returns: bool | None = None
+    """End an n-step return before a random action, which is not the policy's fault. None is True but for images."""
     double: bool = True
     """Choose the next action with the online network (van Hasselt et al., 2016)."""
     dueling: bool | None = None
@@ -56,8 +55,9 @@ class DQNConfig(ReplayConfig):
         super().__post_init__()
         if self.epsilon is not None:
             check_rate("epsilon", self.epsilon, 0.0, 1.0)
-        if self.dueling is not None:
-            check_type("dueling", self.dueling, bool)
+        for name in ("dueling", "cut_returns"):
+            if getattr(self, name) is not None:
+                check_type(name, getattr(self, name), bool)
         self._check_counts("sequence_length")
         self._check_counts("burn_in", minimum=0)
 
@@ -97,13 +97,20 @@ class DQN(Agent[DQNConfig]):
         config, actions = self.config, _count_actions(action_space, type(self).__name__)
         self._online = self._add_online(actions, torso, network)
         self._target = self.add_target("target", self._online)
-        optimizer = optimizer or Adam(_LEARNING_RATE_FOR_IMAGES if self._has_images() else _LEARNING_RATE)
-        self._optimizer = self.add_optimizer("optimizer", optimizer, self._online)
+        schedules = FOR_IMAGES if self._has_images() else default_schedules(self._preprocessor.observations, actions)
+        self._optimizer = self.add_optimizer("optimizer", optimizer or Adam(schedules.learning_rate), self._online)
         self._synchronization = self.add_synchronization(
             self._target, tau=config.target_tau, every=config.target_sync_every
         )
-        self.policy = EpsilonGreedy(self._online, self._epsilon(), phase=self.phases.act, outputs=self._named)
-        self.buffer = replay_buffer(self.spec, config, sequence_length=config.sequence_length, burn_in=config.burn_in)
+        epsilon = self._epsilon(schedules.epsilon)
+        self.policy = EpsilonGreedy(self._online, epsilon, phase=self.phases.act, outputs=self._named)
+        self.buffer = replay_buffer(
+            self.spec,
+            config,
+            cut_returns=not self._has_images() if config.cut_returns is None else config.cut_returns,
+            sequence_length=config.sequence_length,
+            burn_in=config.burn_in,
+        )
 
     def train_step(self, batch: Minibatch) -> Metrics:
         targets = batch.forward_next(self._target, phase=self.phases.target)
@@ -159,12 +166,10 @@ class DQN(Agent[DQNConfig]):
     def _named(self, outputs: tf.Tensor) -> dict[str, tf.Tensor]:
         return {"q_values": self.q_values(outputs)} | ({"outputs": outputs} if self.head_shape() else {})
 
-    def _epsilon(self) -> Rate:
+    def _epsilon(self, default: Rate) -> Rate:
         if self.config.epsilon is not None:
             return self.config.epsilon
-        if self.config.noisy:
-            return 0.0
-        return _EPSILON_FOR_IMAGES if self._has_images() else _EPSILON
+        return 0.0 if self.config.noisy else default
 
     def _add_online(self, actions: int, torso: Factory | None, network: Factory | None) -> Network:
         config, factory = self.config, choose_factory(torso=torso, network=network)

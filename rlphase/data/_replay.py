@@ -31,6 +31,7 @@ class ReplayBuffer(Buffer):
         batch_size: transitions per update; for networks with state, rounded up to whole sequences.
         discount: the weight of the next step's value.
         n_step: rewards summed before bootstrapping.
+        cut_returns: end an n-step return before an action that exploration drew at random.
         warmup_steps: transitions before the first update.
         train_every: transitions between bursts of updates.
         updates_per_train: updates per burst.
@@ -52,6 +53,7 @@ class ReplayBuffer(Buffer):
         batch_size: int = 64,
         discount: float = 0.99,
         n_step: int = 1,
+        cut_returns: bool = False,
         warmup_steps: int = 1000,
         train_every: int = 1,
         updates_per_train: int = 1,
@@ -72,6 +74,7 @@ class ReplayBuffer(Buffer):
         check_number("priority_alpha", priority_alpha or 0.0, 0.0, 1.0)
         check_rate("priority_beta", priority_beta, 0.0, 1.0)
         self._spec, self.discount, self._n_step, self._noise_shape = spec, discount, n_step, noise_shape
+        self._cut_returns = cut_returns
         self._warmup_steps, self._train_every, self._updates_per_train = warmup_steps, train_every, updates_per_train
         self._prioritized, self._beta = priority_alpha is not None, priority_beta
         self._recurrent, self._length, self._burn_in = bool(spec.initial_state()), sequence_length, burn_in
@@ -176,20 +179,22 @@ class ReplayBuffer(Buffer):
     def _returns(self, rows: np.ndarray, rewards: RewardFunction | None) -> tuple[np.ndarray, ...]:
         """The n-step returns and discounts, the rows to bootstrap from, and how many steps lead there.
 
-        Fewer than n steps are taken at the end of an episode, and at an env's newest row.
+        Fewer than n steps are taken at the end of an episode, at an env's newest row, and where a return is cut.
         """
         ring, path = self._ring, np.empty((self._n_step + 1, len(rows)), np.int64)
         path[0] = rows
         for index in range(self._n_step):
-            path[index + 1] = np.where(ring.acted[path[index]], ring.next[path[index]], path[index])
+            here = path[index]
+            goes_on = ring.acted[here] & ~ring.random[here] if index and self._cut_returns else ring.acted[here]
+            path[index + 1] = np.where(goes_on, ring.next[here], here)
         visited, last = path[:-1], path[-1]
-        acted = ring.acted[visited]
+        acted = visited != path[1:]
         earned = (
             ring.rewards[visited] if rewards is None else rewards(self._steps(visited.ravel())).reshape(acted.shape)
         )
         returns = (self._powers[:-1, None] * np.where(acted, earned, np.float32(0))).sum(axis=0)
         steps = acted.sum(axis=0)
-        return returns, self._powers[steps] * ~ring.terminated[visited].any(axis=0), last, steps
+        return returns, self._powers[steps] * ~(ring.terminated[visited] & acted).any(axis=0), last, steps
 
     def sample_steps(self, generator: np.random.Generator, count: int) -> Steps:
         return self._steps(self._ring.draw_uniformly(generator, count))

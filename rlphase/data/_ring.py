@@ -44,6 +44,7 @@ class Ring:
     Attributes:
         next: for each row, the one after it in its env, or itself if there is none yet.
         previous: the one before it in its episode, or else `capacity`, which holds the padding of a stack.
+        random: whether exploration drew its action at random.
         added: how many transitions it has ever been given.
     """
 
@@ -60,7 +61,7 @@ class Ring:
             **{f"state_{i}": (leaf.shape[1:], leaf.dtype) for i, leaf in enumerate(state)},
             "action": (preprocessor.actions.shape, preprocessor.actions.dtype),
             "reward": ((), np.float32),
-            **dict.fromkeys(("acted", "terminated", "drawable"), ((), bool)),
+            **dict.fromkeys(("acted", "terminated", "drawable", "random"), ((), bool)),
             **dict.fromkeys(("next", "previous"), ((), np.int64)),
         }
         row_bytes = sum(math.prod(shape) * np.dtype(dtype).itemsize for shape, dtype in layout.values())
@@ -70,9 +71,9 @@ class Ring:
         self._columns = {name: np.zeros((capacity + 1, *shape), dtype) for name, (shape, dtype) in layout.items()}
         self.observations = [self._columns[f"observation_{i}"] for i in range(len(preprocessor.padding))]
         self.states = [self._columns[f"state_{i}"] for i in range(len(state))]
-        self.actions, self.rewards, self.acted, self.terminated, self._drawable, self.next, self.previous = (
-            self._columns[name] for name in _stored.RING_COLUMNS
-        )
+        columns = [self._columns[name] for name in _stored.RING_COLUMNS]
+        self.actions, self.rewards, self.acted, self.terminated = columns[:4]
+        self._drawable, self.next, self.previous, self.random = columns[4:]
         self.previous[capacity] = capacity
         for column, frame in zip(self.observations, preprocessor.padding):
             column[capacity] = frame
@@ -157,6 +158,7 @@ class Ring:
         )
         self.actions[befores], self.rewards[befores] = transitions.actions, transitions.rewards
         self.terminated[befores], self.acted[befores], self.next[befores] = transitions.terminated, True, afters
+        self.random[befores] = False if transitions.random is None else transitions.random
         self._terminations += int(np.count_nonzero(transitions.terminated))
         if placement.joins:
             ends, starts = self._rows(placement.joins).T

@@ -49,7 +49,7 @@ def check_waiting(saved: _stored.Waiting, spec: Spec) -> None:
         return
     steps, actions = Transitions(**saved["transitions"]), spec.preprocessor.actions
     rows = steps.size
-    flags = [steps.first, steps.terminated]
+    flags = [each for each in (steps.first, steps.terminated, steps.random) if each is not None]
     masks = [each for each in (steps.masks, steps.next_masks) if each is not None]
     check_rows("the round's env ids", [steps.env_ids], rows, [((), _env_id_type(steps))])
     check_rows("the round's episode ends", flags, rows, [((), bool)] * len(flags))

@@ -24,6 +24,7 @@ class Transitions(NamedTuple):
         next_observations: at the end of an episode, the final one.
         next_masks: the legal actions there.
         next_states: the actor's state after it saw the observation.
+        random: whether exploration drew the action at random, in place of the policy's. None if it never did.
     """
 
     env_ids: Array
@@ -37,6 +38,7 @@ class Transitions(NamedTuple):
     next_observations: Leaves
     next_masks: Array | None
     next_states: Leaves
+    random: Array | None = None
 
     @property
     def size(self) -> int:
@@ -57,16 +59,16 @@ class Transitions(NamedTuple):
         if len(pieces) == 1:
             return pieces[0]
 
-        def joined(fields: tuple[Any, ...]) -> Any:
+        def joined(name: str, fields: tuple[Any, ...]) -> Any:
             if isinstance(fields[0], list):
                 return [np.concatenate(leaves) for leaves in zip(*fields)]
             known = [field for field in fields if field is not None]
             if known and len(known) < len(fields):
-                width = known[0].shape[1]
-                known = [np.ones((p.size, width), bool) if f is None else f for p, f in zip(pieces, fields)]
+                shape, absent = known[0].shape[1:], name != "random"
+                known = [np.full((p.size, *shape), absent) if f is None else f for p, f in zip(pieces, fields)]
             return np.concatenate(known) if known else None
 
-        return Transitions(*map(joined, zip(*pieces)))
+        return Transitions(*map(joined, Transitions._fields, zip(*pieces)))
 
 
 class Steps(NamedTuple):

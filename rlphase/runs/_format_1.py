@@ -98,8 +98,11 @@ def _memory(memory: dict[str, Any] | None) -> _stored.Memory | None:
     if memory is None:
         return None
     content = memory["content"]
-    if "waiting" in content:  # A replay's content is as it was.
+    if "waiting" in content:
         content = _stored.Waiting(transitions=_transitions(content["waiting"]), returns=content["returns"])
+    else:
+        columns = content["columns"]
+        content = content | {"columns": columns | {"random": np.zeros(len(columns["acted"]), bool)}}
     return {"layout": memory["layout"], "content": content}
 
 

@@ -281,3 +281,37 @@ def test_global_generators_are_left_as_they_were():
     before = random.getstate(), np.random.get_state()[1].tolist()
     small("DQN").train(Wander(), 12, progress=False)
     assert (random.getstate(), np.random.get_state()[1].tolist()) == before
+
+
+@pytest.mark.parametrize("own_loop", [False, True])
+def test_the_replay_knows_which_actions_were_random(own_loop):
+    agent, env = small("DQN", torso=list, settings={"epsilon": 0.5, "warmup_steps": 1000}), Counting(99)
+    if own_loop:
+        observation, _ = env.reset()
+        for _ in range(40):
+            action, _ = agent.act(observation, explore=True)
+            following, reward, *_ = env.step(action)
+            agent.observe(observation, action, reward, following, terminated=False)
+            observation = following
+    else:
+        with pytest.warns(UserWarning, match="without a single update"):
+            agent.train(env, 40, progress=False)
+    columns = {name: column[:40] for name, column in agent.buffer.contents()["columns"].items()}
+    greedy = agent.predict(columns["observation_0"], phase=rlphase.EVAL)[0]["actions"]
+    assert 10 < columns["random"].sum() < 30
+    assert (columns["action"] == greedy)[~columns["random"]].all() and (columns["action"] != greedy).any()
+
+
+@pytest.mark.parametrize(
+    ("observations", "steps"),
+    [
+        (spaces.Box(0, 1, (500,)), 5000),
+        (spaces.Discrete(16), 5000),
+        (spaces.Discrete(500), 15 * 500 * 2),
+        (spaces.Tuple([spaces.Discrete(10), spaces.MultiDiscrete([4, 5])]), 15 * 200 * 2),
+        (spaces.MultiDiscrete([9] * 40), 50_000),
+    ],
+)
+def test_exploration_lasts_longer_with_more_discrete_states(observations, steps):
+    policy = rlphase.DQN(observations, spaces.Discrete(2), torso=list).policy
+    assert policy.random_share(steps // 2) == pytest.approx(0.525)

@@ -44,6 +44,24 @@ def test_n_step_stops_at_the_end_of_an_episode(terminated, discount):
     assert (batch.rewards[row], batch.discounts[row], batch.next_observations[0][row]) == (2, discount, 2)
 
 
+@pytest.mark.parametrize(
+    ("cut", "expected"),
+    [
+        (True, {0: (1 + 2 / 2, 0.25, 2), 1: (2, 0.5, 2), 2: (4 + 8 / 2, 0.25, 4), 3: (8, 0.5, 4), 4: (16, 0, 5)}),
+        (False, {0: (3, 0.125, 3), 1: (6, 0.125, 4), 2: (12, 0, 5), 3: (16, 0, 5), 4: (16, 0, 5)}),
+    ],
+)
+def test_a_return_is_cut_before_a_random_action(cut, expected):
+    memory = replay(20, n_step=3, cut_returns=cut)
+    steps = [step(time, reward=2.0**time, terminated=time == 4) for time in range(5)]
+    for time in (2, 4):
+        steps[time] = steps[time]._replace(random=np.array([True]))
+    memory.add(Transitions.join(steps))
+    batch = draw(memory)
+    found = zip(batch.rewards, batch.discounts, batch.next_observations[0])
+    assert dict(zip(batch.observations[0], found)) == expected
+
+
 @pytest.mark.parametrize("streams", [1, 2])
 def test_windows_stay_consecutive_and_in_one_env_as_the_ring_wraps(streams):
     memory = replay(8, discount=1.0, n_step=3)
