@@ -126,6 +126,8 @@ class Agent(Generic[ConfigT]):
         self._actor: Actor | None = None
         self._learner: Agent[Any] | None = None
         self._warned_of_no_update = False
+        loop = type(self).train_loop, type(self).update, type(self).learn_from
+        self._has_users_loop = not all(method.__module__.startswith("rlphase.") for method in loop)
         self._register()
 
     @classmethod
@@ -440,6 +442,8 @@ class Agent(Generic[ConfigT]):
         """`update` on another buffer than the agent's own, or a view of it, with the draws of `generator`."""
         if not source.updates_due:
             return {}
+        if self._has_users_loop:  # It may change the weights after the update, so that must not choose actions.
+            self.actor.upcoming = None
         totals = self._updater.run_due(source, self.actor, generator)
         self.registry.metrics.add(totals)
         return Means(totals).result()
@@ -460,9 +464,10 @@ class Agent(Generic[ConfigT]):
         if seen.masks is not None:
             codec.check_playable(seen.masks)
         generator = self._randomness.acting if explore else None
-        actions, state = actor.select_actions(Situation(seen, actor.flat_state(state, 1)), generator, self.steps)
+        situation = Situation(seen, actor.flat_state(state, 1))
+        actions, state = actor.select_actions(situation, generator, self.steps)
         member = codec.first_to_env(actions)
-        self._observer.note_act(actor, seen, member, actions)
+        self._observer.note_act(actor, situation, member, actions)
         return member, actor.nested_state(state)
 
     def predict(
