@@ -20,7 +20,7 @@ from rlphase.distributed._packing import pack, unpack
 from tests.distributed.kit import Crash, Tagged, check_replay, plain
 from tests.kit import AGENTS, VECTOR, StepCounter, Wander, agent_values, env_for, identical, layers, small
 
-NO_UPDATES = {"warmup_steps": 10_000, "replay_capacity": 2000, "n_step": 3}
+NO_UPDATES = {"warmup_steps": 10_000, "replay_capacity": 2000, "n_step": 3, "cut_returns": False}
 TIMINGS = ("steps_per_second", "learner/waiting", "actors/waiting")
 pytestmark = pytest.mark.filterwarnings("ignore:Training ended without a single update")
 
@@ -173,6 +173,7 @@ def test_each_actor_explores_at_its_own_rate(ray):
     agent.buffer.add = lambda transitions: (batches.append(transitions), add(transitions))
     train(agent, Actors(Wander, 2, exploration=[0.0, 1.0], steps_per_message=10), 400)
     steps = batches[0].join(batches)
+    assert steps.random.tolist() == (steps.env_ids == 1).tolist()
     is_greedy = steps.actions == agent.predict(steps.observations[0], phase=EVAL)[0]["actions"]
     assert is_greedy[steps.env_ids == 0].all() and is_greedy[steps.env_ids == 1].mean() == pytest.approx(0.5, abs=0.15)
 

@@ -58,7 +58,8 @@ def test_an_actor_is_killed_in_mid_episode_and_nothing_is_left_running(tmp_path,
         assert os.environ["CUDA_VISIBLE_DEVICES"] in ("", "-1")
         return Tagged(kill)
 
-    agent = small("DQN", torso=list, mode="graph", settings={"replay_capacity": 1000, "n_step": 3})
+    settings = {"replay_capacity": 1000, "n_step": 3, "cut_returns": False}
+    agent = small("DQN", torso=list, mode="graph", settings=settings)
     on_sigterm = signal.getsignal(signal.SIGTERM)
     with pytest.warns(UserWarning, match="Actor 0 died, and is replaced"):
         agent.train(Actors(make_env, 1, steps_per_message=1), 200, progress=False)
