@@ -35,7 +35,7 @@ from rlphase.data._buffer import Buffer
 from rlphase.data._preprocessor import Preprocessor, Spec
 from rlphase.data._transitions import Transitions
 from rlphase.envs._batched import observed, observed_batch
-from rlphase.envs._checks import as_reward, check_env, env_count
+from rlphase.envs._checks import as_reward, check_env, env_count, registered_id
 from rlphase.networks import MLP, Network
 from rlphase.networks._factories import Builder
 from rlphase.optimizers import Optimizer, Synchronization
@@ -388,7 +388,7 @@ class Agent(Generic[ConfigT]):
             resume=resume,
             autoreset_mode=autoreset_mode,
         )
-        run = Run(self, options)
+        run = Run(self, options, registered_id(env))
         try:
             with running(env, self.registry) as envs:
                 self._prepare_for(envs)

@@ -7,6 +7,7 @@ from typing import Any
 
 import gymnasium as gym
 import numpy as np
+from gymnasium.envs.registration import EnvSpec
 
 from rlphase._types import Env, Space
 from rlphase.spaces import describe, refuse_old_gym
@@ -48,6 +49,14 @@ def check_env(
             f"The {kind} space of {name} is {theirs}, but the agent was built for {own}. "
             f"Build the agent from `{name}.{prefix}{kind}_space`, and give every env the same wrappers."
         )
+
+
+def registered_id(env: object) -> str | None:
+    """The id that Gymnasium made an env from, or the envs of a vector env."""
+    for holder in (env, *getattr(getattr(env, "unwrapped", None), "envs", ())[:1]):
+        if isinstance(spec := getattr(getattr(holder, "unwrapped", None), "spec", None), EnvSpec):
+            return spec.id
+    return None
 
 
 def step_limit(env: Env) -> int | None:

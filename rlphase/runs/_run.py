@@ -73,10 +73,10 @@ class Options:
 class Run:
     """Logs, evaluates and saves while an agent's loop runs. It draws on none of the agent's generators."""
 
-    def __init__(self, agent: Trainee, options: Options) -> None:
+    def __init__(self, agent: Trainee, options: Options, env_id: str | None = None) -> None:
         if options.eval_env is not None:
             check_env_of(agent, options.eval_env, "eval_env")
-        self._agent, self._options = agent, options
+        self._agent, self._options, self._env_id = agent, options, env_id
         self.history: list[Row] = []
         self._means, self._best = Means(), -math.inf
         self._episodes: collections.deque[Episode] = collections.deque(maxlen=_RECENT_EPISODES)
@@ -113,7 +113,7 @@ class Run:
             self._saved, run = _resuming.resume(self._agent, folder)
             self._load(run)
             self._best = _resuming.best_return(folder)
-        folder.begin(_resuming.config_of(self._agent), self.history, self._agent.steps)
+        folder.begin(_resuming.config_of(self._agent) | {"env": self._env_id}, self.history, self._agent.steps)
 
     def _count_from_here(self) -> None:
         """Starts the stretch to the next log point. A callback may have moved the agent to other steps."""

@@ -1,6 +1,5 @@
 import functools
 import importlib.util
-import json
 import os
 import pickle
 import re
@@ -338,5 +337,5 @@ def test_the_play_example_scores_the_best_agent_of_a_run(tmp_path, monkeypatch, 
     assert "--env CartPole-v1" in capsys.readouterr().err
     assert "latest.ckpt" in play("--env", "CartPole-v1")
     agent.save(tmp_path / "best.ckpt")
-    (tmp_path / "config.json").write_text(json.dumps({"env": "CartPole-v1"}))
+    agent.train(gym.vector.SyncVectorEnv([lambda: gym.make("CartPole-v1")]), 16, run_dir=tmp_path, resume=True)
     assert re.search(r"best\.ckpt.*mean return \d+\.\d$", play(), re.DOTALL)
