@@ -219,7 +219,7 @@ def _arg_max(node: Node) -> Function:
 
 def _reduction(combine: np.ufunc, node: Node) -> Function:
     axes, dtype, keep = tuple(np.ravel(node.constant(1)).tolist()), node.dtype, node.attribute("keep_dims")
-    return lambda x: combine.reduce(x, axes, dtype, None, keep)
+    return lambda x: combine.reduce(x, axes, dtype, keepdims=keep)
 
 
 def _mean(node: Node) -> Function:

@@ -181,7 +181,7 @@ class _Player:
                 observations, infos = checked_reset(env.reset(options={"reset_mask": ended.copy()}))
                 fresh_rows, fresh_masks = self._rows(observations), self._masks(infos)
                 autoreset.check_left_alone(np.array(list(map(data_equivalence, fresh_rows, rows))), ended)
-                for index in np.flatnonzero(ended):
+                for index in np.flatnonzero(ended).tolist():
                     rows[index], masks[index] = fresh_rows[index], fresh_masks[index]
 
     def _rows(self, batch: Nest) -> list[Nest]:

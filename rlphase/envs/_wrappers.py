@@ -59,7 +59,7 @@ class Wrappers:
     def differences(self, saved: WrapperState | None) -> list[str]:
         """The wrappers' attributes that are not as they were. An older checkpoint says nothing of them."""
         statistics, checksums = ({}, {}) if saved is None else (saved["statistics"], saved["checksums"])
-        names = [name for name, value in self._read().items() if not np.array_equal(value, statistics.get(name))]
+        names = [name for name, value in self._read().items() if not np.array_equal(value, statistics.get(name, ()))]
         names += [name for name, checksum in self._checksums().items() if checksum != checksums.get(name, checksum)]
         return list(dict.fromkeys(".".join(name.partition(":")[2].split(".")[:2]) for name in names))
 

@@ -30,8 +30,8 @@ class Randomness:
     def snapshot(self) -> _stored.Randomness:
         return {
             "seed": self.seed,
-            "training": self.training.bit_generator.state,
-            "acting": self.acting.bit_generator.state,
+            "training": dict(self.training.bit_generator.state),
+            "acting": dict(self.acting.bit_generator.state),
         }
 
     def load(self, snapshot: _stored.Randomness) -> None:

@@ -52,12 +52,14 @@ def _or_unknown(describe: Callable[[], _stored.Description], value: Any) -> _sto
 
 
 def _argument(value: Any, registry: Registry, memory: bool) -> _stored.Description:
-    if registry.learner is not None and getattr(value, "registry", None) is registry.learner:
-        return entry("learner", recipe=recipe(registry.learner, memory=memory))
+    learner = registry.learner
+    is_learner = getattr(value, "registry", None) is learner
+    if learner is not None and is_learner:
+        return entry("learner", recipe=recipe(learner, memory=memory))
     if isinstance(value, Demonstrations):
         is_kept = memory and not isinstance(value, LeftOut)
         return entry("demonstrations", episodes=Describer().describe(episode_fields(value)) if is_kept else None)
-    if type(value) is registry.construction.config_class:
+    if dataclasses.is_dataclass(value) and type(value) is registry.construction.config_class:
         fields = [field.name for field in dataclasses.fields(value) if field.init]
         return entry("config", **{name: _setting(getattr(value, name)) for name in fields})
     made = [registry.networks[name] for name, factory in registry.factories.items() if factory is value]

@@ -101,7 +101,7 @@ def _has_bounds(space: spaces.Box) -> tuple[np.ndarray, np.ndarray]:
     low, high = space.low.ravel(), space.high.ravel()
     if space.dtype.kind == "f":
         return low.astype(np.float64) > -_NO_BOUND, high.astype(np.float64) < _NO_BOUND
-    extremes, is_narrow = np.iinfo(space.low.dtype), space.dtype.itemsize < 4
+    extremes, is_narrow = np.iinfo(space.low.dtype.name), space.dtype.itemsize < 4
     return is_narrow | (low > extremes.min) | (low == 0), is_narrow | (high < extremes.max)
 
 

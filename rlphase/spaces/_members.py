@@ -168,7 +168,7 @@ class Structure:
             for key, entry in self._entries(space, path):
                 yield from self._walk(entry, (*path, key))
         elif isinstance(space, _LEAF_SPACES):
-            if 0 not in space.shape:
+            if 0 not in (space.shape or ()):
                 yield Leaf(path, space, self._noun + "".join(f"[{key!r}]" for key in path))
         else:
             refuse_old_gym(space)
