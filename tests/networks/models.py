@@ -214,3 +214,5 @@ PAIR_KINDS = {
     ),
     "NestMap": lambda layer: [NestMap([None, None]), layer],
 }
+if not _stack.KERAS_3:  # Its Sequential cannot start with a model of two inputs.
+    del PAIR_KINDS["first in a Sequential"]
