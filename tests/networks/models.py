@@ -8,6 +8,7 @@ import numpy as np
 import tensorflow as tf
 
 import rlphase
+from rlphase import _stack
 from rlphase.networks import NestMap
 from tests.kit import layers
 
