@@ -40,7 +40,7 @@ def test_steps_add_and_writes_blend():
         weights.take_in(start, contribution(agent, start, changes))
     assert norm.beta.numpy().tolist() == [2] * 3 and norm.moving_variance.numpy() == pytest.approx([0.3] * 3)
     np.testing.assert_allclose(wrapper.layer.kernel.numpy(), np.eye(3) + np.eye(3, k=1) / 4, atol=0.01)
-    assert (agent.steps, agent.updates, agent.registry.status(0)["skipped_updates"]) == (20, 4, 2)
+    assert (agent.steps, agent.updates, agent.registry.check_optimizers()) == (20, 4, 2)
     assert identical(*(network.get_weights() for network in agent.networks.values()))
 
 
