@@ -1,8 +1,8 @@
 """One demonstrated episode, and the checks that need no env."""
 
 import dataclasses
-from collections.abc import Mapping
-from typing import Any
+from collections.abc import Iterator, Mapping
+from typing import Any, TypeAlias
 
 import numpy as np
 import tensorflow as tf
@@ -18,12 +18,14 @@ class Episode:
         actions: `[T, ...]`, or a dict or tuple of such arrays; or None.
         rewards: `[T]`, or None.
         terminated: True if the task ended it, False if time ran out, None if the source does not say.
+        ended: True if the source says that the env ended it, in one way or the other, and so that it is no clip.
     """
 
     observations: Any
     actions: Any
     rewards: Any
     terminated: bool | None
+    ended: bool = dataclasses.field(default=False, repr=False, kw_only=True)
     name: str = dataclasses.field(default="an episode", repr=False, kw_only=True)
     """What errors call it."""
 
@@ -37,7 +39,11 @@ class Episode:
         return len(tf.nest.flatten(self.observations)[0]) > len(self)
 
 
-def _numbers(name: str, values: Any) -> np.ndarray:
+Found: TypeAlias = Iterator[tuple[Episode, bool]]
+"""What a reader yields: each episode, unchecked, and whether its format gives it a final observation."""
+
+
+def _numbers(name: str, values: Any, finite: bool = True) -> np.ndarray:
     try:
         array = np.array(values)
     except ValueError:
@@ -46,20 +52,39 @@ def _numbers(name: str, values: Any) -> np.ndarray:
         raise ValueError(
             f"its {name} must be numbers with a row for each step, got {array.dtype} of shape {array.shape}."
         )
-    if array.dtype.kind == "f" and not np.isfinite(array).all():
+    if finite and array.dtype.kind == "f" and not np.isfinite(array).all():
         raise ValueError(f"its {name} hold NaN or infinity at step {np.argwhere(~np.isfinite(array))[0, 0]}.")
     return array
 
 
-def _nested(name: str, values: Any) -> Any:
+def nested(name: str, values: Any, *, finite: bool = True) -> Any:
     """Arrays in the nest of the space, from that or from a list with a nest for each step."""
     if isinstance(values, list) and values and isinstance(values[0], Mapping):
         values = {key: [step[key] for step in values] for key in values[0]}
     elif isinstance(values, list) and values and isinstance(values[0], tuple):
         values = tuple(map(list, zip(*values)))
     if isinstance(values, Mapping):
-        return {key: _nested(name, entry) for key, entry in values.items()}
-    return tuple(_nested(name, entry) for entry in values) if isinstance(values, tuple) else _numbers(name, values)
+        return {key: nested(name, entry, finite=finite) for key, entry in values.items()}
+    if isinstance(values, tuple):
+        return tuple(nested(name, entry, finite=finite) for entry in values)
+    return _numbers(name, values, finite)
+
+
+def as_flags(name: str, values: Any) -> np.ndarray:
+    flags = np.ravel(values)
+    if flags.dtype.kind not in "biuf" or not np.isin(flags, (0, 1)).all():
+        raise ValueError(f"`{name}` must be true or false, or 1 or 0; got {values!r:.60}.")
+    return flags != 0
+
+
+def _terminated(values: Any, steps: int) -> bool:
+    """From one flag for the episode, or one for each of its steps or observations."""
+    flags = as_flags("terminated", values)
+    if len(flags) not in (1, steps, steps + 1):
+        raise ValueError(f"`terminated` has {len(flags)} flags for {steps} steps, but needs one, or one for each step.")
+    if len(flags) > 1 and flags[: steps - 1].any():
+        raise ValueError(f"it is `terminated` at step {flags.argmax()}, but goes on to step {steps - 1}.")
+    return bool(flags.any())
 
 
 def _has_columns(values: Any, steps: int) -> bool:
@@ -69,30 +94,31 @@ def _has_columns(values: Any, steps: int) -> bool:
     return (isinstance(values, list) or np.ndim(values) > 0) and len(values) == steps
 
 
-def _actions(values: Any, steps: int) -> Any:
+def _actions(values: Any, steps: int, finite: bool) -> Any:
     """One array where they make one, as the rows of a Tuple of scalars do. Else the nest of the space."""
     if isinstance(values, Mapping) or (isinstance(values, tuple) and values and _has_columns(values, steps)):
-        return _nested("actions", values)
+        return nested("actions", values, finite=finite)
     try:
-        return _numbers("actions", values)
+        return _numbers("actions", values, finite)
     except ValueError:
         if isinstance(values, tuple) or (
             isinstance(values, list) and values and isinstance(values[0], tuple | Mapping)
         ):
-            return _nested("actions", values)
+            return nested("actions", values, finite=finite)
         raise
 
 
-def checked(episode: Episode, *, has_final: bool) -> Episode:
+def checked(episode: Episode, *, has_final: bool, finite: bool = True) -> Episode:
     """A copy in arrays, or a ValueError that says what is wrong with the episode."""
-    observations = _nested("observations", episode.observations)
+    observations = nested("observations", episode.observations, finite=finite)
     if not (leaves := tf.nest.flatten(observations)):
         raise ValueError("it has no observations.")
     episode = Episode(
         observations,
-        None if episode.actions is None else _actions(episode.actions, len(leaves[0]) - has_final),
+        None if episode.actions is None else _actions(episode.actions, len(leaves[0]) - has_final, finite),
         None if episode.rewards is None else _numbers("rewards", episode.rewards).astype(np.float64).ravel(),
-        None if episode.terminated is None else bool(episode.terminated),
+        episode.terminated,
+        ended=bool(episode.ended),
     )
     steps = len(episode)
     if steps < 1:
@@ -107,4 +133,6 @@ def checked(episode: Episode, *, has_final: bool) -> Episode:
             )
     if episode.rewards is not None and len(episode.rewards) != steps:
         raise ValueError(f"it has {len(episode.rewards)} rewards for {steps} steps.")
-    return episode
+    if episode.terminated is None:
+        return episode
+    return dataclasses.replace(episode, terminated=_terminated(episode.terminated, steps))

@@ -1,15 +1,15 @@
 """Demonstrations, held against an agent's spaces and laid out as steps."""
 
-import warnings
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from gymnasium import spaces
 
-from rlphase.data._demonstrations import Demonstrations
+from rlphase.data._demonstrations import Demonstrations, check_demonstrations
+from rlphase.data._endings import endings
 from rlphase.data._episode import Episode
 from rlphase.data._transitions import Steps
-from rlphase.spaces import Actions, Observations
+from rlphase.spaces import MASK, Actions, Leaves, Observations
 from rlphase.spaces._members import Structure
 
 
@@ -42,70 +42,117 @@ def _fitted(rows: Any, space: Any, structure: Structure) -> Any:
     return structure.nest([_without_unit_axes(part, leaf.space) for part, leaf in picked])
 
 
+class Shown(NamedTuple):
+    """An episode of T steps in the agent's own form. Its leaves and masks have T + 1 rows, or T without a final one."""
+
+    episode: Episode
+    leaves: Leaves
+    masks: np.ndarray | None
+    actions: np.ndarray | None
+
+
+def in_own_form(
+    demonstrations: Demonstrations, observations: Observations, actions: Actions, *, needs_actions: bool = True
+) -> list[Shown]:
+    """The episodes, checked against the spaces."""
+    check_demonstrations(demonstrations)
+    if not len(demonstrations):
+        raise ValueError("The demonstrations are empty. At least one step is needed.")
+    shown = []
+    for episode in demonstrations:
+        try:
+            leaves = _leaves(episode, observations)
+            masks = _masks(episode, actions) if observations.has_mask else None
+            chosen = _chosen(episode, actions) if needs_actions else None
+            if masks is not None and chosen is not None:
+                _check_legal(chosen, masks, actions)
+        except ValueError as error:
+            raise ValueError(f"Cannot use {episode.name}: {error}") from None
+        shown.append(Shown(episode, leaves, masks, chosen))
+    return shown
+
+
+def _leaves(episode: Episode, codec: Observations) -> list[np.ndarray]:
+    leaves = codec.split(_fitted(episode.observations, codec.space, codec), (len(episode) + episode.has_final,))
+    for leaf, space in zip(leaves, codec.spaces):
+        if isinstance(space, spaces.Box):
+            # Envs overstep their own bounds now and then, but not most of the time.
+            outside = ((leaf < space.low - 1e-3) | (leaf > space.high + 1e-3)).reshape(len(leaf), -1).any(axis=1)
+            if outside.mean() > 0.5:
+                raise ValueError(
+                    f"most of its observations lie outside {space}. Check that it comes from this env, "
+                    "with the same wrappers."
+                )
+    return leaves
+
+
+def _masks(episode: Episode, codec: Actions) -> np.ndarray:
+    """All is legal where the source kept no masks."""
+    rows = len(episode) + episode.has_final
+    if MASK not in episode.observations:
+        return np.ones((rows, codec.mask_size), bool)
+    return codec.as_masks(episode.observations[MASK], rows)
+
+
+def _chosen(episode: Episode, codec: Actions) -> np.ndarray:
+    if (actions := episode.actions) is None:
+        raise ValueError("it has no actions. Give them, or use GAIL with GAILConfig(observations_only=True).")
+    if isinstance(actions, tuple) and len(actions) == len(episode) and not isinstance(codec.space, spaces.Tuple):
+        actions = np.array(actions)  # As many steps as entries, so only the space tells that these are rows.
+    return codec.from_env(_fitted(actions, codec.space, codec.structure), (len(episode),))
+
+
+def _check_legal(chosen: np.ndarray, masks: np.ndarray, codec: Actions) -> None:
+    choices = chosen.reshape(len(chosen), -1)[:, codec.amounts :].astype(np.int64)
+    columns = choices + np.cumsum(codec.sizes) - codec.sizes
+    legal = np.take_along_axis(masks[: len(chosen)], columns, axis=1).all(axis=1)
+    if not legal.all():
+        raise ValueError(f"its own mask rules out its action at step {legal.argmin()}. Check that their rows match.")
+
+
 class Expert:
-    """The steps of the demonstrations, in the agent's own form."""
+    """The steps of the demonstrations, in the agent's own form, for a discriminator.
+
+    Args:
+        observations_only: whether a step is its observation and the next one, with no action.
+        with_next: whether a step needs its next observation.
+    """
 
     def __init__(
-        self, demonstrations: Demonstrations, observations: Observations, actions: Actions, *, observations_only: bool
+        self,
+        demonstrations: Demonstrations,
+        observations: Observations,
+        actions: Actions,
+        *,
+        observations_only: bool,
+        with_next: bool = False,
     ) -> None:
-        self._observations, self._actions, self._observations_only = observations, actions, observations_only
-        self._endings = [(len(episode), episode.terminated) for episode in demonstrations]
-        leaves, chosen, rows, offset = [], [], [], 0
-        for episode in demonstrations:
-            try:
-                leaves.append(self._leaves(episode))
-                if not observations_only:
-                    chosen.append(self._chosen(episode))
-            except ValueError as error:
-                raise ValueError(f"Cannot use {episode.name}: {error}") from None
-            stored = len(leaves[-1][0])
-            rows.append(offset + np.arange(stored - 1 if observations_only else len(episode)))
-            offset += stored
-        if not sum(map(len, rows)):
-            raise ValueError("The demonstrations are empty. At least one step is needed.")
-        self._rows, self._seen = np.concatenate(rows), [np.concatenate(column) for column in zip(*leaves)]
-        self._taken = None if observations_only else np.concatenate(chosen)
-
-    def _leaves(self, episode: Episode) -> list[np.ndarray]:
-        codec = self._observations
-        leaves = codec.split(_fitted(episode.observations, codec.space, codec), (len(episode) + episode.has_final,))
-        for leaf, space in zip(leaves, codec.spaces):
-            if isinstance(space, spaces.Box):
-                # Envs overstep their own bounds now and then, but not most of the time.
-                outside = ((leaf < space.low - 1e-3) | (leaf > space.high + 1e-3)).reshape(len(leaf), -1).any(axis=1)
-                if outside.mean() > 0.5:
-                    raise ValueError(
-                        f"most of its observations lie outside {space}. Check that it comes from this env, "
-                        "with the same wrappers."
-                    )
-        return leaves
-
-    def _chosen(self, episode: Episode) -> np.ndarray:
-        if episode.actions is None:
-            raise ValueError("it has no actions. Give them, or set GAILConfig(observations_only=True).")
-        codec, actions = self._actions, episode.actions
-        if isinstance(actions, tuple) and len(actions) == len(episode) and not isinstance(codec.space, spaces.Tuple):
-            actions = np.array(actions)  # As many steps as entries, so only the space tells that these are rows.
-        return codec.from_env(_fitted(actions, codec.space, codec.structure), (len(episode),))
+        shown = in_own_form(demonstrations, observations, actions, needs_actions=not observations_only)
+        self._episodes, self._with_next = list(demonstrations), with_next or observations_only
+        stored = np.array([len(each.leaves[0]) for each in shown])
+        counts = stored - 1 if self._with_next else [len(episode) for episode in self._episodes]
+        self._rows = np.concatenate([start + np.arange(n) for start, n in zip(stored.cumsum() - stored, counts)])
+        if not len(self._rows):
+            raise ValueError("The demonstrations hold no step together with the observation after it. Give longer ones.")
+        self._seen = [np.concatenate(column) for column in zip(*(each.leaves for each in shown))]
+        taken = [each.actions[:count] for each, count in zip(shown, counts) if each.actions is not None]
+        masks = [each.masks for each in shown if each.masks is not None]
+        self._taken = np.concatenate(taken) if taken else None
+        self._masks = np.concatenate(masks) if masks else None
 
     def sample_steps(self, generator: np.random.Generator, count: int) -> Steps:
         picks = generator.integers(len(self._rows), size=count)
-        before = [leaf[self._rows[picks]] for leaf in self._seen]
-        if self._taken is None:
-            return Steps(before, None, [leaf[self._rows[picks] + 1] for leaf in self._seen], None)
-        return Steps(before, self._taken[picks], [], None)
-
-    def termination_rate(self, step_limit: int | None) -> float:
-        """The share of steps that end the task. Where the source does not say, the step limit tells."""
-        if step_limit is None and any(terminated is None for _, terminated in self._endings):
-            step_limit = max(length for length, _ in self._endings)
-            warnings.warn(
-                "The demonstrations do not say which episodes timed out, and no env has stated a step limit, so "
-                f"those of {step_limit} steps are taken to have. Wrap the env in gymnasium.wrappers.TimeLimit, or "
-                "pass `terminated` to Demonstrations.from_arrays.",
-                stacklevel=2,
-            )
-        ended = sum(
-            length < (step_limit or 0) if terminated is None else terminated for length, terminated in self._endings
+        rows = self._rows[picks]
+        return Steps(
+            [leaf[rows] for leaf in self._seen],
+            None if self._taken is None else self._taken[picks],
+            [leaf[rows + 1] for leaf in self._seen] if self._with_next else [],
+            None,
+            None if self._masks is None else self._masks[rows],
         )
-        return ended / sum(length for length, _ in self._endings)
+
+    def termination_rates(self, step_limit: int | None) -> tuple[float, float]:
+        """The least and the most that the share of steps which end the task can be."""
+        ended = endings(self._episodes, step_limit, "the learner is neither rewarded nor punished for ending as often")
+        steps = sum(map(len, self._episodes))
+        return ended.count(True) / steps, (len(ended) - ended.count(False)) / steps

@@ -1,20 +1,22 @@
 """Reads the demonstrations that other libraries write. Each reader yields unchecked episodes."""
 
 import itertools
+import json
 import zipfile
 import zlib
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from pathlib import Path
-from typing import Any, TypeAlias
+from typing import Any
 
 import numpy as np
 
 from rlphase._checks import check_fits_in_memory, import_extra
-from rlphase.data._episode import Episode
+from rlphase.data._cells import PARQUET, arrow, as_array
+from rlphase.data._episode import Episode, Found
+from rlphase.data._tables import read_table
 
-Found: TypeAlias = Iterator[tuple[Episode, bool]]
-"""Each episode, and whether its format gives it a final observation."""
-
+_MOST_LISTED = 12
+_OTHER_LAYOUTS = "For other layouts, read the arrays yourself and use Demonstrations.from_arrays."
 _PICKLE_ADVICE = (
     "is a pickle, which can run any code when it is opened, so rlphase never opens one. If you trust it, "
     "load it yourself, cut each episode at its first `done`, and call Demonstrations.from_arrays("
@@ -29,10 +31,28 @@ def read_file(path: Path, start: bytes) -> Found:
         return _read_d4rl(path)
     if start.startswith(b"\x80") or path.suffix in (".pkl", ".pickle", ".joblib"):
         raise ValueError(f"it {_PICKLE_ADVICE}")
+    if start.startswith(PARQUET) or path.suffix.lower() in (".csv", ".tsv"):
+        return read_table(path, {}, delimiter=None, decimal=".")
     raise ValueError(
-        "it is no rlphase, imitation, Stable-Baselines 2 or D4RL file. For other formats, use "
-        "Demonstrations.from_arrays."
+        f"it begins with {start!r}, and is no rlphase, imitation, Stable-Baselines 2, D4RL, .csv or Parquet file. "
+        f"For a table under another name, use Demonstrations.from_table. {_OTHER_LAYOUTS}"
     )
+
+
+def read_folder(path: Path) -> Found:
+    if (path / "state.json").exists():
+        return _read_imitation_folder(path)
+    if _minari_folder(path) is not None:
+        return read_minari(path)
+    raise ValueError(
+        f"it is a folder that holds {_listed(sorted(each.name for each in path.iterdir()))}, and no dataset of "
+        f"imitation or Minari. Load each file in it, and join them with + or sum. {_OTHER_LAYOUTS}"
+    )
+
+
+def _listed(names: list[str]) -> str:
+    more = f" and {len(names) - _MOST_LISTED} more" if len(names) > _MOST_LISTED else ""
+    return (", ".join(names[:_MOST_LISTED]) or "nothing") + more
 
 
 def _check_size(size: int) -> None:
@@ -66,9 +86,11 @@ def _read_npz(path: Path) -> Found:
         return _split_imitation(arrays)
     if arrays.keys() >= {"obs", "actions", "episode_starts"}:
         return _split_stable_baselines(arrays)
+    if "[Content_Types].xml" in names or "mimetype" in names:
+        raise ValueError("it is a spreadsheet's own file. Save its table as CSV in UTF-8.")
     raise ValueError(
-        f"it holds {names}, but imitation's files hold obs, acts and indices, and those of Stable-Baselines 2 "
-        "hold obs, actions and episode_starts. For other layouts, use Demonstrations.from_arrays."
+        f"it holds {_listed(names)}, but imitation's files hold obs, acts and indices, and those of "
+        f"Stable-Baselines 2 hold obs, actions and episode_starts. {_OTHER_LAYOUTS}"
     )
 
 
@@ -82,9 +104,45 @@ def _split_imitation(arrays: dict[str, np.ndarray]) -> Found:
         raise ValueError(f"its `indices` must rise to at most {len(actions)}, with one entry fewer than `terminal`.")
     for index, (start, end) in enumerate(itertools.pairwise(bounds)):
         seen = observations[start + index : end + index + 1 if index < count - 1 else None]
-        # `terminal` is true for time-outs too.
-        terminated = None if terminal[index] else False
-        yield (Episode(seen, actions[start:end], None if rewards is None else rewards[start:end], terminated), True)
+        earned = None if rewards is None else rewards[start:end]
+        yield _imitation_episode(seen, actions[start:end], earned, terminal[index] if "terminal" in arrays else None)
+
+
+def _imitation_episode(observations: Any, actions: Any, rewards: Any, terminal: Any) -> tuple[Episode, bool]:
+    """`terminal` is true for time-outs too."""
+    terminated = None if terminal is None or terminal else False
+    return Episode(observations, actions, rewards, terminated, ended=bool(terminal)), True
+
+
+def _read_imitation_folder(folder: Path) -> Found:
+    """Arrow streams with a row for each episode. Their `infos` are pickles as text, and are never read."""
+    pyarrow = arrow()
+    try:
+        state = json.loads((folder / "state.json").read_bytes())
+        paths = [folder / Path(entry["filename"]).name for entry in state["_data_files"]]
+        _check_size(sum(path.stat().st_size for path in paths))
+        tables = [pyarrow.ipc.open_stream(path.read_bytes()).read_all() for path in paths]
+        for table in tables:
+            table.validate(full=True)
+    except (pyarrow.ArrowException, OSError, json.JSONDecodeError, KeyError, TypeError) as error:
+        raise ValueError(f"it is cut off or damaged ({error!r:.300}). Use another copy.") from None
+    for table in tables:
+        if not {"obs", "acts", "terminal"} <= set(table.column_names):
+            raise ValueError(
+                f"it holds {_listed(table.column_names)}, but imitation's datasets hold obs, acts and terminal. "
+                f"{_OTHER_LAYOUTS}"
+            )
+        for row, terminal in enumerate(table["terminal"].to_pylist()):
+            observations, actions, rewards = (_list_in(table, name, row) for name in ("obs", "acts", "rews"))
+            yield _imitation_episode(observations, actions, rewards, terminal)
+
+
+def _list_in(table: Any, name: str, row: int) -> np.ndarray | None:
+    if name not in table.column_names or not (cell := table[name][row]).is_valid:
+        return None
+    if not hasattr(cell, "values") or arrow().types.is_struct(cell.type):
+        raise ValueError(f"its {name} are {cell.type}, and no lists of numbers. {_OTHER_LAYOUTS}")
+    return as_array(cell.values)
 
 
 def _split_stable_baselines(arrays: dict[str, np.ndarray]) -> Found:
@@ -107,8 +165,8 @@ def _read_d4rl(path: Path) -> Found:
             sets = {name: file[name] for name in names if isinstance(file.get(name), h5py.Dataset)}
             if not sets.keys() >= set(needed):
                 raise ValueError(
-                    f"it holds {list(file)[:8]}, but D4RL's files hold {', '.join(needed)}. "
-                    "For a Minari dataset, pass its folder."
+                    f"it holds {_listed(_datasets_in(file))}, but D4RL's files hold {', '.join(needed)} at their "
+                    f"top. For a Minari dataset, pass its folder. {_OTHER_LAYOUTS}"
                 )
             _check_size(sum(entry.size * entry.dtype.itemsize for entry in sets.values()))
             arrays = {name: entry[()] for name, entry in sets.items()}
@@ -119,8 +177,12 @@ def _read_d4rl(path: Path) -> Found:
     terminals = arrays["terminals"].ravel() != 0
     timeouts = arrays.get("timeouts", np.zeros(len(terminals))).ravel() != 0
     ends = terminals | timeouts
-    if following is not None and "timeouts" not in arrays:  # An unmarked time-out shows as a jump.
-        ends[:-1] |= (following[:-1] != observations[1:]).reshape(len(ends) - 1, -1).any(axis=1)
+    if following is not None:
+        if following.size != observations.size:
+            raise ValueError(f"its observations are {observations.shape}, but the next ones {following.shape}.")
+        following = following.reshape(observations.shape)
+        if "timeouts" not in arrays:  # An unmarked time-out shows as a jump.
+            ends[:-1] |= _differ(following[:-1], observations[1:])
     bounds = sorted({0, *(np.flatnonzero(ends) + 1).tolist(), len(ends)})
     for rows in map(slice, bounds, bounds[1:]):
         last = rows.stop - 1
@@ -132,18 +194,36 @@ def _read_d4rl(path: Path) -> Found:
         # Without `timeouts`, some files mark them as terminals.
         terminated = None if terminals[last] and "timeouts" not in arrays else bool(terminals[last])
         rewards = arrays["rewards"][rows] if "rewards" in arrays else None
-        yield Episode(seen, arrays["actions"][rows], rewards, terminated), following is not None
+        yield Episode(seen, arrays["actions"][rows], rewards, terminated, ended=terminals[last]), following is not None
+
+
+def _differ(first: np.ndarray, second: np.ndarray) -> np.ndarray:
+    """Which rows differ by more than rounding to the coarser of their dtypes, or to float32, explains."""
+    floats = [np.finfo(dtype) for dtype in (first.dtype, second.dtype) if dtype.kind == "f"]
+    if floats:
+        coarsest = max([np.finfo(np.float32), *floats], key=lambda each: float(each.eps))
+        same = np.isclose(first, second, rtol=float(coarsest.eps), atol=float(coarsest.smallest_subnormal))
+    else:
+        same = first == second
+    return ~same.all(axis=tuple(range(1, same.ndim)))
+
+
+def _datasets_in(file: Any) -> list[str]:
+    """The path and the shape of each array in an HDF5 file."""
+    found: list[str] = []
+    file.visititems(lambda name, entry: found.append(f"{name} {entry.shape}") if hasattr(entry, "shape") else None)
+    return found
+
+
+def _minari_folder(path: Path) -> Path | None:
+    return next((each for each in (path / "data", path) if (each / "metadata.json").exists()), None)
 
 
 def read_minari(source: Any) -> Found:
     """Reads a dataset object, its folder, or the id of a dataset on this machine."""
     if not hasattr(source, "iterate_episodes"):
         minari = import_extra("minari", "minari")
-        folder = next(
-            (each for each in (Path(source) / "data", Path(source)) if (each / "metadata.json").exists()), None
-        )
-        if folder is None and Path(source).is_dir():
-            raise ValueError("it is a folder, but no Minari dataset. Pass the path of a file in it.")
+        folder = _minari_folder(Path(source))
         source = minari.load_dataset(source) if folder is None else minari.MinariDataset(folder)
     for episode in source.iterate_episodes():
         yield (Episode(episode.observations, episode.actions, episode.rewards, episode.terminations[-1:].any()), True)

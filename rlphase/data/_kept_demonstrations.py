@@ -5,18 +5,17 @@ from typing import Any, NoReturn
 
 from rlphase.data._demonstrations import Demonstrations
 from rlphase.data._episode import Episode
-from rlphase.data._expert import Expert
 
 
 def episode_fields(demonstrations: Demonstrations) -> list[list[Any]]:
-    return [[each.observations, each.actions, each.rewards, each.terminated] for each in demonstrations]
+    return [[each.observations, each.actions, each.rewards, each.terminated, each.ended] for each in demonstrations]
 
 
 class Kept(Demonstrations):
     @classmethod
     def from_fields(cls, fields: Sequence[Sequence[Any]]) -> Demonstrations:
         """The checked inverse of `episode_fields`."""
-        episodes = [Episode(*each) for each in fields]
+        episodes = [Episode(*each[:4], ended=any(each[4:])) for each in fields]
         return cls._checked("the checkpoint's demonstrations", ((each, each.has_final) for each in episodes))
 
 
@@ -41,10 +40,3 @@ class LeftOut(Demonstrations):
 
     def __repr__(self) -> str:
         return "Demonstrations(left out)"
-
-
-class AbsentExpert(Expert):
-    """The expert of demonstrations that were left out. It has no steps."""
-
-    def __init__(self) -> None:
-        pass

@@ -154,4 +154,4 @@ class RolloutBuffer(Buffer):
 
 
 def _steps(rows: Transitions) -> Steps:
-    return Steps(rows.observations, rows.actions, rows.next_observations, rows.terminated)
+    return Steps(rows.observations, rows.actions, rows.next_observations, rows.terminated, rows.masks)

@@ -75,6 +75,7 @@ class Steps(NamedTuple):
     actions: Array
     next_observations: Leaves
     terminated: Array
+    masks: Array | None = None
 
 
 def same_leaves(first: Leaves, second: Leaves) -> bool:
