@@ -2,7 +2,9 @@
 
 from rlphase import distributed, networks, objectives, optimizers, parts, schedules
 from rlphase.agents._agent import Agent
+from rlphase.agents._airl import AIRL, AIRLConfig
 from rlphase.agents._categorical_dqn import CategoricalDQN, CategoricalDQNConfig
+from rlphase.agents._cloning import clone_behavior
 from rlphase.agents._dqn import DQN, DQNConfig
 from rlphase.agents._gail import GAIL, GAILConfig
 from rlphase.agents._loading import load
@@ -23,6 +25,7 @@ from rlphase.runs._run import StopTraining
 __version__ = "0.1.0"
 
 __all__ = [
+    "AIRL",
     "DQN",
     "EVAL",
     "EXPLORE",
@@ -32,6 +35,7 @@ __all__ = [
     "TD3",
     "TRAIN",
     "TRPO",
+    "AIRLConfig",
     "Agent",
     "Batch",
     "CategoricalDQN",
@@ -50,6 +54,7 @@ __all__ = [
     "TRPOConfig",
     "as_network",
     "audit",
+    "clone_behavior",
     "distributed",
     "evaluate",
     "load",

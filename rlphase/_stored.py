@@ -4,7 +4,7 @@ docs/formats.md describes them, and runs/_format_1.py maps the keys of format 1 
 against these annotations before it is restored.
 """
 
-from typing import Annotated, Any, Protocol, TypeAlias, TypedDict
+from typing import Annotated, Any, NotRequired, Protocol, TypeAlias, TypedDict
 
 import numpy as np
 
@@ -105,6 +105,7 @@ class Moments(TypedDict):
 class Preprocessor(TypedDict):
     masked: bool
     moments: list[Moments]
+    frozen: NotRequired[bool]
 
 
 class ReplayBuffer(TypedDict):
@@ -166,3 +167,30 @@ class Observer(TypedDict):
 class AbsorbingState(TypedDict):
     termination_rate: float | None
     logit: float
+
+
+class PastSteps(TypedDict):
+    bursts: Count
+    columns: list[np.ndarray]
+    """The leaves of the observations and of the next ones, the actions, the terminations, and any masks."""
+
+
+class DemonstratedSteps(TypedDict):
+    observations: list[np.ndarray]
+    actions: np.ndarray
+    masks: np.ndarray | None
+    first: np.ndarray
+    states: list[np.ndarray]
+
+
+class Rehearsal(TypedDict):
+    updates: Count
+    done: Count
+    batch_size: Annotated[int, range(1, 2**20)]
+    sequence_length: Annotated[int, range(1, 2**20)]
+    steps: DemonstratedSteps
+    optimizer: list[np.ndarray]
+
+
+OPTIONAL_PARTS = ("past steps", "rehearsal")
+"""Earlier files lack them, which stands for None."""

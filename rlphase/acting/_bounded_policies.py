@@ -9,12 +9,16 @@ import tensorflow as tf
 from rlphase._types import Nest, Row, Space
 from rlphase.acting._policy import Inputs, Policy
 from rlphase.networks import Network
+from rlphase.objectives._cloning import squared_distance
 from rlphase.objectives._distributions import Gaussian, squashed_sample
 from rlphase.phase import EVAL, PhaseContext
 from rlphase.schedules import Rate, check_rate, value_at
 from rlphase.spaces import Actions
 
 _LOG_STD_RANGE = (-20.0, 2.0)
+_CLONED_LOG_STD = -1.5
+_NEAREST_TO_BOUND = 0.999
+"""A tanh never reaches its bounds, where demonstrations often are."""
 
 
 class Forward(Protocol):
@@ -78,6 +82,16 @@ class SquashedGaussianPolicy(_Bounded):
     def choose(self, outputs: tf.Tensor, masks: tf.Tensor | None, noise: tf.Tensor | None) -> tf.Tensor:
         return tf.tanh(_gaussian(outputs).mean) if noise is None else self.sample(outputs, noise)[0]
 
+    def log_prob(self, outputs: tf.Tensor, masks: tf.Tensor | None, actions: tf.Tensor) -> tf.Tensor:
+        inside = tf.clip_by_value(actions, -_NEAREST_TO_BOUND, _NEAREST_TO_BOUND)
+        log_slopes = tf.reduce_sum(tf.math.log1p(-tf.square(inside)), axis=1)
+        return _gaussian(outputs).log_prob(tf.atanh(inside)) - log_slopes
+
+    def cloning_loss(self, outputs: tf.Tensor, masks: tf.Tensor | None, actions: tf.Tensor) -> tf.Tensor:
+        """Not the likelihood, which the actions at the bounds would rule."""
+        mean, log_std = tf.split(outputs, 2, axis=1)
+        return squared_distance(tf.tanh(mean), actions) + squared_distance(log_std, _CLONED_LOG_STD)
+
     def describe(self, outputs: list[Nest], masks: tf.Tensor | None, inputs: Inputs, phase: PhaseContext) -> Nest:
         return _gaussian(outputs[0])._asdict() | super().describe(outputs, masks, inputs, phase)
 
@@ -121,3 +135,6 @@ class DeterministicPolicy(_Bounded):
 
     def choose(self, outputs: tf.Tensor, masks: tf.Tensor | None, noise: tf.Tensor | None) -> tf.Tensor:
         return tf.tanh(outputs) if noise is None else tf.clip_by_value(tf.tanh(outputs) + noise, -1.0, 1.0)
+
+    def cloning_loss(self, outputs: tf.Tensor, masks: tf.Tensor | None, actions: tf.Tensor) -> tf.Tensor:
+        return squared_distance(tf.tanh(outputs), actions)

@@ -9,12 +9,11 @@ from rlphase._types import Nest, Space
 from rlphase.acting._policy import Inputs, Policy
 from rlphase.networks import Network
 from rlphase.networks._heads import GaussianHead, LinearHead
-from rlphase.objectives._distributions import Distribution, Gaussian, Mixed, Softmax, Softmaxes
+from rlphase.objectives._cloning import amount_loss, choice_loss
+from rlphase.objectives._distributions import ILLEGAL, Distribution, Gaussian, Mixed, Softmax, Softmaxes
 from rlphase.phase import EVAL, PhaseContext
 from rlphase.spaces import Actions
 
-_ILLEGAL = -1e9
-"""The logit of an illegal action. It is finite, so that its share of the entropy is 0 and not NaN."""
 _GAIN, _LOG_STD = 0.01, -0.5
 
 
@@ -68,14 +67,14 @@ class DistributionPolicy(Policy):
         return Mixed(mean, log_std, self._choices(logits, masks).logits)
 
     def _choices(self, outputs: tf.Tensor, masks: tf.Tensor | None) -> Softmax | Softmaxes:
-        logits = outputs if masks is None else tf.where(masks, outputs, _ILLEGAL)
+        logits = outputs if masks is None else tf.where(masks, outputs, ILLEGAL)
         if self._single:
             return Softmax(logits)
         exists = np.arange(self._grid[1]) < self._sizes[:, None]
         if exists.all():
             return Softmaxes(tf.reshape(logits, [-1, *self._grid]))
         columns = np.where(exists, exists.cumsum().reshape(self._grid) - 1, 0).astype(np.int32)
-        return Softmaxes(tf.where(exists, tf.gather(logits, columns, axis=1), _ILLEGAL))
+        return Softmaxes(tf.where(exists, tf.gather(logits, columns, axis=1), ILLEGAL))
 
     def noise(self, generator: np.random.Generator, rows: int, steps: int) -> np.ndarray:
         if not len(self._sizes):
@@ -97,6 +96,21 @@ class DistributionPolicy(Policy):
                 logits += tf.reshape(noise[:, self._amounts :], [-1, *logits.shape[1:]])
             parts.append(tf.argmax(logits, axis=-1, output_type=tf.int32))
         return parts[0] if len(parts) == 1 else tf.concat([tf.cast(part, tf.float32) for part in parts], axis=1)
+
+    def log_prob(self, outputs: Nest, masks: tf.Tensor | None, actions: tf.Tensor) -> tf.Tensor:
+        return self.distribution(outputs, masks).log_prob(actions)
+
+    def cloning_loss(self, outputs: Nest, masks: tf.Tensor | None, actions: tf.Tensor) -> tf.Tensor:
+        distribution: Any = self.distribution(outputs, masks)
+        if self._single:
+            return choice_loss(distribution.logits, actions)
+        amounts, choices = actions[:, : self._amounts], tf.cast(actions[:, self._amounts :], tf.int32)
+        losses = []
+        if self._amounts:
+            losses.append(amount_loss(Gaussian(distribution.mean, distribution.log_std), amounts))
+        if len(self._sizes):
+            losses.append(tf.reduce_sum(choice_loss(distribution.logits, choices), axis=1))
+        return tf.add_n(losses)
 
     def describe(self, outputs: list[Nest], masks: tf.Tensor | None, inputs: Inputs, phase: PhaseContext) -> Nest:
         distribution = self.distribution(outputs[0], masks)

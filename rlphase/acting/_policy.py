@@ -9,6 +9,8 @@ import tensorflow as tf
 from rlphase._types import Nest, Row
 from rlphase.networks import Network
 from rlphase.networks._network import has_state
+from rlphase.objectives._cloning import choice_loss
+from rlphase.objectives._distributions import ILLEGAL
 from rlphase.objectives._values import best_actions
 from rlphase.phase import EVAL, PhaseContext, check_phase
 from rlphase.schedules import Rate, check_rate, value_at
@@ -24,6 +26,7 @@ class Policy:
     """Turns a network's outputs into actions. To write a new kind, override `choose`, and `noise` if it explores.
 
     Noise is drawn on the host and passed in. Without it the same code acts greedily, and is exported.
+    `clone_behavior` also needs `cloning_loss`, and AIRL needs `log_prob`.
 
     Args:
         networks: the one that chooses, and then any others whose state must be carried from step to step.
@@ -42,6 +45,21 @@ class Policy:
     def noise(self, generator: np.random.Generator, rows: int, steps: int) -> np.ndarray | None:
         """What `choose` explores with, after `steps` env steps."""
         return None
+
+    def cloning_loss(self, outputs: Nest, masks: tf.Tensor | None, actions: tf.Tensor) -> tf.Tensor:
+        """`[B]`: how far the outputs are from choosing these actions, while they still explore a little."""
+        raise NotImplementedError(
+            f"To be cloned, {type(self).__name__} must define cloning_loss(self, outputs, masks, actions)."
+        )
+
+    def log_prob(self, outputs: Nest, masks: tf.Tensor | None, actions: tf.Tensor) -> tf.Tensor:
+        """`[B]`: the log probability, or density, that it explores with these actions."""
+        raise NotImplementedError(f"{type(self).__name__} gives its actions no probabilities.")
+
+    @property
+    def has_probabilities(self) -> bool:
+        """Whether it defines `log_prob`."""
+        return type(self).log_prob is not Policy.log_prob
 
     def random_share(self, steps: int) -> float:
         """The probability that an exploring action is drawn uniformly from the legal ones instead."""
@@ -102,6 +120,10 @@ class EpsilonGreedy(Policy):
 
     def choose(self, outputs: tf.Tensor, masks: tf.Tensor | None, noise: tf.Tensor | None) -> tf.Tensor:
         return best_actions(self._named(outputs)["q_values"], masks)
+
+    def cloning_loss(self, outputs: tf.Tensor, masks: tf.Tensor | None, actions: tf.Tensor) -> tf.Tensor:
+        values = self._named(outputs)["q_values"]
+        return choice_loss(values if masks is None else tf.where(masks, values, ILLEGAL), actions)
 
     def random_share(self, steps: int) -> float:
         return float(value_at(self._epsilon, steps))

@@ -1,9 +1,9 @@
 """The state that follows a termination, in adversarial imitation (Kostrikov et al., 2019)."""
 
 import math
+from collections.abc import Callable
 
 from rlphase import _stored
-from rlphase.data._expert import Expert
 
 _RAREST_TERMINATION = 1e-4
 """Added to both termination rates, so that their ratio stays finite."""
@@ -12,26 +12,28 @@ _NEWEST_SHARE = 0.1
 
 
 class AbsorbingState:
-    """No real step resembles it, so its best logit is known without learning: the log ratio of termination rates.
+    """No real step resembles it, so its best logit is known without learning: the log ratio of termination rates."""
 
-    Attributes:
-        step_limit: the env's, which tells the expert's time-outs from its terminations.
-    """
-
-    def __init__(self, expert: Expert) -> None:
-        self._expert, self.logit = expert, 0.0
-        self.step_limit: int | None = None
-        self._expert_rates: dict[int | None, float] = {}
+    def __init__(self) -> None:
+        self.logit = 0.0
         self._learner_rate: float | None = None
 
-    def judge(self, newest_rate: float) -> None:
-        """Takes in the share of the learner's latest steps that terminate."""
-        if self.step_limit not in self._expert_rates:
-            self._expert_rates[self.step_limit] = self._expert.termination_rate(self.step_limit)
+    def judge(self, expert_rates: tuple[float, float], newest_rate: float, usual_logit: Callable[[], float]) -> None:
+        """Sets the logit.
+
+        Args:
+            expert_rates: the least and the most that the share of the expert's steps which terminate can be.
+            newest_rate: that share of the learner's latest steps.
+            usual_logit: gives the mean logit of those steps. An ending that is worth as much is neither sought nor
+                avoided, so it stands in as far as the expert's endings are unknown.
+        """
         earlier = newest_rate if self._learner_rate is None else self._learner_rate
-        self._learner_rate = earlier + _NEWEST_SHARE * (newest_rate - earlier)
-        expert, own = (rate + _RAREST_TERMINATION for rate in (self._expert_rates[self.step_limit], self._learner_rate))
-        self.logit = math.log(expert / own)
+        own = self._learner_rate = earlier + _NEWEST_SHARE * (newest_rate - earlier)
+        least, most = expert_rates
+        nearest = min(max(own, least), most)
+        self.logit = math.log((nearest + _RAREST_TERMINATION) / (own + _RAREST_TERMINATION))
+        if least < most:
+            self.logit += (1 - least / most) * usual_logit()
 
     def snapshot(self) -> _stored.AbsorbingState:
         return {"termination_rate": self._learner_rate, "logit": self.logit}

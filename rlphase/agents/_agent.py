@@ -15,6 +15,7 @@ import tensorflow as tf
 from gymnasium.vector import AutoresetMode
 
 from rlphase._archive import PathLike
+from rlphase._checks import check_count
 from rlphase._compiled import Compiler, Metrics
 from rlphase._defaults import Defaults
 from rlphase._signals import HeldSignals, uninterrupted
@@ -23,14 +24,17 @@ from rlphase.acting._actor import Actor, Situation
 from rlphase.acting._collector import Collector
 from rlphase.acting._observer import Observer
 from rlphase.acting._policy import Policy
+from rlphase.agents import _offline
 from rlphase.agents._clock import Clock
 from rlphase.agents._config import Config, ConfigT, for_images
 from rlphase.agents._feed import feed
 from rlphase.agents._networks import NetworkMaker
 from rlphase.agents._position import Position
 from rlphase.agents._rebuilding import construction_of, remember_construction, restore
+from rlphase.agents._rehearsal import Rehearsal
 from rlphase.agents._updater import Source, Updater
 from rlphase.data._buffer import Buffer
+from rlphase.data._demonstrations import Demonstrations
 from rlphase.data._preprocessor import Preprocessor, Spec
 from rlphase.data._transitions import Transitions
 from rlphase.envs._batched import observed, observed_batch
@@ -260,6 +264,8 @@ class Agent(Generic[ConfigT]):
         if not isinstance(policy, Policy):
             raise TypeError(f"An agent's `policy` must be a rlphase.parts.Policy, got {policy!r}.")
         self._actor = Actor(policy, self._preprocessor, self._compiler, self.config.act_with)
+        self._rehearsal = Rehearsal(self._actor, self.phases.loss, self.config.compile)
+        self.registry.parts["rehearsal"] = self._rehearsal
 
     @property
     def actor(self) -> Actor:
@@ -423,6 +429,45 @@ class Agent(Generic[ConfigT]):
                 stacklevel=3,
             )
 
+    def train_offline(
+        self,
+        demonstrations: Demonstrations,
+        updates: int,
+        *,
+        eval_env: Env | None = None,
+        eval_episodes: int = 10,
+        log_every: int = 1000,
+        callbacks: Sequence[Callback] = (),
+        progress: bool | None = None,
+    ) -> list[Row]:
+        """Learns from stored episodes and their rewards alone, and returns the metrics of each log point.
+
+        It is for an agent with a replay, which it leaves as it was. `steps`, and with them schedules, stand still.
+
+        Args:
+            demonstrations: episodes with actions and rewards. They may be good or bad.
+            updates: how many batches to learn from.
+            eval_env: an env or vector env, to evaluate on at each log point.
+            eval_episodes: the episodes of each evaluation.
+            log_every: the updates between log points.
+            callbacks: as in `train`.
+            progress: as in `train`.
+        """
+        check_count("updates", updates, minimum=0)
+        options = Options(
+            steps=updates,
+            eval_env=eval_env,
+            eval_episodes=eval_episodes,
+            log_every=log_every,
+            callbacks=callbacks,
+            progress=progress,
+        )
+        return _offline.train_offline(self, demonstrations, options)
+
+    def fill_replay(self, demonstrations: Demonstrations) -> None:
+        """Adds episodes with their rewards to the replay. They count towards `warmup_steps`, but not as `steps`."""
+        _offline.fill_replay(self, demonstrations)
+
     def record(self, transitions: Transitions) -> None:
         """Adds transitions to the buffer, the normaliser and `steps`. It never trains."""
         with uninterrupted:
@@ -438,7 +483,9 @@ class Agent(Generic[ConfigT]):
         """`update` on another buffer than the agent's own, or a view of it, with the draws of `generator`."""
         if not source.updates_due:
             return {}
+        before = self.updates
         totals = self._updater.run_due(source, self.actor, generator)
+        totals += self._rehearsal.follow(self.updates - before, generator)
         self.registry.metrics.add(totals)
         return Means(totals).result()
 

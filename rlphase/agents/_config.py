@@ -7,6 +7,7 @@ from rlphase._checks import check_count, check_number, check_type
 from rlphase._compiled import MODES
 from rlphase._defaults import Defaults, UnlessImages
 from rlphase.acting._runtime import RUNTIMES
+from rlphase.data._minibatch import Minibatch
 from rlphase.data._preprocessor import Spec
 from rlphase.data._replay import ReplayBuffer
 from rlphase.data._rollout_buffer import RolloutBuffer
@@ -96,6 +97,13 @@ class ReplayConfig(Config):
             "batch_size", "replay_capacity", "train_every", "updates_per_train", "target_sync_every", "n_step"
         )
         self._check_counts("warmup_steps", minimum=0)
+
+
+def offline_weight(setting: Rate | None, default: float, batch: Minibatch) -> Rate:
+    """The weight of a term that holds an agent to its data. Unless it is set, only offline learning has one."""
+    if setting is not None:
+        return setting
+    return default if batch.offline else 0.0
 
 
 def replay_buffer(spec: Spec, config: ReplayConfig, **more: Any) -> ReplayBuffer:

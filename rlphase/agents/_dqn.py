@@ -11,18 +11,19 @@ from rlphase._defaults import UnlessImages
 from rlphase._types import AnyOptimizer, Factory, Space
 from rlphase.acting._policy import EpsilonGreedy
 from rlphase.agents._agent import Agent
-from rlphase.agents._config import ReplayConfig, replay_buffer
+from rlphase.agents._config import ReplayConfig, offline_weight, replay_buffer
 from rlphase.data._minibatch import Batch, Minibatch
 from rlphase.networks import MLP, Network
 from rlphase.networks._audit import is_noisy
 from rlphase.networks._factories import check_outputs, choose_factory
 from rlphase.networks._heads import ActionValueHead
-from rlphase.objectives._values import best_actions, of_actions, value_loss
+from rlphase.objectives._values import best_actions, conservative_loss, of_actions, value_loss
 from rlphase.optimizers import Adam
 from rlphase.phase import EVAL, EXPLORE, TRAIN, PhaseContext, Phases
 from rlphase.schedules import Linear, Rate, check_rate
 from rlphase.spaces import Actions
 
+_CONSERVATIVE_WEIGHT = 1.0
 _EPSILON, _EPSILON_FOR_IMAGES = Linear(1.0, 0.05, 5000), Linear(1.0, 0.01, 20_000)
 _LEARNING_RATE, _LEARNING_RATE_FOR_IMAGES = Linear(3e-3, 1e-4, 50_000), Linear(4e-4, 1e-4, 200_000)
 """Fast at first. Later, large steps would keep flipping the choice between actions of nearly equal value."""
@@ -47,6 +48,8 @@ class DQNConfig(ReplayConfig):
     """Split the agent's head into a value and advantages. None is True, unless `network=` brings its own head."""
     noisy: bool = False
     """Make the head a NoisyDense, and act and bootstrap in EXPLORE."""
+    conservative_weight: Rate | None = None
+    """The weight of CQL's penalty on actions that the data lacks. None is 1 in `train_offline`, and else 0."""
     sequence_length: int = 8
     """For a network with state: consecutive steps that are learned from together."""
     burn_in: int = 4
@@ -56,6 +59,8 @@ class DQNConfig(ReplayConfig):
         super().__post_init__()
         if self.epsilon is not None:
             check_rate("epsilon", self.epsilon, 0.0, 1.0)
+        if self.conservative_weight is not None:
+            check_rate("conservative_weight", self.conservative_weight)
         if self.dueling is not None:
             check_type("dueling", self.dueling, bool)
         self._check_counts("sequence_length")
@@ -115,7 +120,11 @@ class DQN(Agent[DQNConfig]):
             outputs = batch.forward(self._online, phase=phase)
             if phase == self.phases.loss:  # Not in an optimizer's trials.
                 self.report({"mean_q": batch.mean(of_actions(self.q_values(outputs), batch.actions))})
-            return batch.weighted(self.loss_over_actions(outputs, batch["next_outputs"], batch.as_tuple()))
+            losses = self.loss_over_actions(outputs, batch["next_outputs"], batch.as_tuple())
+            if weight := offline_weight(self.config.conservative_weight, _CONSERVATIVE_WEIGHT, batch):
+                gaps = conservative_loss(self.q_values(outputs), batch.actions, batch.masks)
+                losses += self.clock.value(weight) * gaps
+            return batch.weighted(losses)
 
         if batch.prioritized:
             batch.prioritize(self._errors(batch))

@@ -9,6 +9,7 @@ import keras
 
 from rlphase import _archive, _defaults, _stored
 from rlphase.agents._agent import Agent, config_class_of
+from rlphase.agents._airl import AIRL
 from rlphase.agents._categorical_dqn import CategoricalDQN
 from rlphase.agents._dqn import DQN
 from rlphase.agents._gail import GAIL
@@ -24,7 +25,7 @@ from rlphase.runs._building import ValueBuilder, checked_policy
 from rlphase.runs._limits import Limits
 
 _AGENTS: dict[str, type[Agent[Any]]] = {
-    kind.__name__: kind for kind in (DQN, CategoricalDQN, PPO, TRPO, SAC, TD3, GAIL)
+    kind.__name__: kind for kind in (DQN, CategoricalDQN, PPO, TRPO, SAC, TD3, GAIL, AIRL)
 }
 _DEFAULTS_UNLESS_STATED = 2
 
@@ -43,8 +44,8 @@ def load(
         agent_class: your own class or subclass, if the agent was one.
         weights_only: as in `Agent.restore`: a new agent, with the saved networks and normalisers.
         overrides: arguments of the agent's constructor, or settings of its config, in place of the file's. They
-            are needed for what a file cannot describe, such as a `torso=` with a layer of your own. For GAIL's
-            learner, give a dict of them as `learner=`.
+            are needed for what a file cannot describe, such as a `torso=` with a layer of your own. For the
+            learner of GAIL or AIRL, give a dict of them as `learner=`.
     """
     path = _checkpoint_at(path)
     checkpoint = _checkpoints.read(path)

@@ -147,7 +147,8 @@ class SAC(Agent[SACConfig]):
         def loss(batch: Minibatch, phase: PhaseContext) -> tf.Tensor:
             actions, log_probs = sample(batch, phase)
             critic_phase = shared.phase_in_actor_loss(self.phases, phase)
-            return temperature * log_probs - self._critics.lowest(batch.forward, actions, critic_phase)
+            losses = temperature * log_probs - self._critics.lowest(batch.forward, actions, critic_phase)
+            return shared.held_to_data(losses, actions, batch, self.config, self.clock)
 
         entropy = -tf.reduce_mean(sample(batch, self.phases.loss.probe())[1])
         update = self._actor_optimizer.update(loss, batch, phase=self.phases.loss)

@@ -125,7 +125,8 @@ class TD3(Agent[TD3Config]):
         def loss(batch: Minibatch, phase: PhaseContext) -> tf.Tensor:
             actions = tf.tanh(batch.forward(self._actor_network, phase=phase))
             critic_phase = shared.phase_in_actor_loss(self.phases, phase)
-            return -batch.forward(self._critics.networks[0], actions, phase=critic_phase)[:, 0]
+            values = batch.forward(self._critics.networks[0], actions, phase=critic_phase)[:, 0]
+            return shared.held_to_data(-values, actions, batch, self.config, self.clock)
 
         update = self._actor_optimizer.update(loss, batch, phase=self.phases.loss)
         self.report({"actor_loss": update.metrics["loss"]})

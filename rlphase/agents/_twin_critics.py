@@ -7,24 +7,34 @@ import tensorflow as tf
 
 from rlphase._types import Space
 from rlphase.acting._bounded_policies import Forward
-from rlphase.agents._config import ReplayConfig
+from rlphase.agents._clock import Clock
+from rlphase.agents._config import ReplayConfig, offline_weight
 from rlphase.data._minibatch import Minibatch
 from rlphase.networks import MLP, Network
 from rlphase.networks._heads import LinearHead
 from rlphase.networks._network import has_state
 from rlphase.objectives import value_loss
+from rlphase.objectives._cloning import squared_distance
 from rlphase.phase import PhaseContext, PhaseTable
+from rlphase.schedules import Rate, check_rate
 from rlphase.spaces import Actions
+
+_CLONING_WEIGHT = 0.4
+"""One over the alpha of TD3+BC."""
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class TwinCriticsConfig(ReplayConfig):
     policy_delay: int = 1
     """Updates of the critics for each update of the actor."""
+    cloning_weight: Rate | None = None
+    """The weight of the actor's distance from the stored actions. None is 0.4 in `train_offline`, and else 0."""
 
     def __post_init__(self) -> None:
         super().__post_init__()
         self._check_counts("policy_delay")
+        if self.cloning_weight is not None:
+            check_rate("cloning_weight", self.cloning_weight)
 
 
 class TwinCritics:
@@ -48,6 +58,16 @@ def critics_loss(batch: Minibatch, values: tf.Tensor, targets: tf.Tensor) -> tf.
 
 def critics_errors(values: tf.Tensor, targets: tf.Tensor) -> tf.Tensor:
     return tf.reduce_mean(tf.abs(values - targets[:, None]), axis=1)
+
+
+def held_to_data(
+    losses: tf.Tensor, actions: tf.Tensor, batch: Minibatch, config: TwinCriticsConfig, clock: Clock
+) -> tf.Tensor:
+    """The actor's `losses` `[B]` for its `actions`, with the cloning term of TD3+BC (Fujimoto and Gu, 2021) if any."""
+    if not (weight := offline_weight(config.cloning_weight, _CLONING_WEIGHT, batch)):
+        return losses
+    scale = tf.stop_gradient(tf.reduce_mean(tf.abs(losses))) + 1e-6
+    return losses / scale + clock.value(weight) * squared_distance(actions, batch.actions)
 
 
 def phase_in_actor_loss(phases: PhaseTable, actor_phase: PhaseContext) -> PhaseContext:

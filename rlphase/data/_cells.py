@@ -106,7 +106,9 @@ class Cells:
 
     def ids(self, name: str) -> list[Any]:
         if (blank := self.blank(name)).any():
-            self._refuse(name, int(blank.argmax()), "Give every row its episode, and remove the rows that are no steps.")
+            self._refuse(
+                name, int(blank.argmax()), "Give every row its episode, and remove the rows that are no steps."
+            )
         return self._column(name).to_pylist()
 
     def flags(self, name: str) -> np.ndarray:

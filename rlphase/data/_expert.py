@@ -8,6 +8,7 @@ from gymnasium import spaces
 from rlphase.data._demonstrations import Demonstrations, check_demonstrations
 from rlphase.data._endings import endings
 from rlphase.data._episode import Episode
+from rlphase.data._preprocessor import Preprocessor
 from rlphase.data._transitions import Steps
 from rlphase.spaces import MASK, Actions, Leaves, Observations
 from rlphase.spaces._members import Structure
@@ -52,9 +53,10 @@ class Shown(NamedTuple):
 
 
 def in_own_form(
-    demonstrations: Demonstrations, observations: Observations, actions: Actions, *, needs_actions: bool = True
+    demonstrations: Demonstrations, preprocessor: Preprocessor, *, needs_actions: bool = True
 ) -> list[Shown]:
     """The episodes, checked against the spaces."""
+    observations, actions = preprocessor.observations, preprocessor.actions
     check_demonstrations(demonstrations)
     if not len(demonstrations):
         raise ValueError("The demonstrations are empty. At least one step is needed.")
@@ -114,26 +116,27 @@ class Expert:
     """The steps of the demonstrations, in the agent's own form, for a discriminator.
 
     Args:
-        observations_only: whether a step is its observation and the next one, with no action.
-        with_next: whether a step needs its next observation.
+        needs_actions: whether a step has its action.
+        needs_next: whether it has its next observation.
+
+    Attributes:
+        step_limit: the env's, which tells time-outs from terminations.
     """
 
     def __init__(
-        self,
-        demonstrations: Demonstrations,
-        observations: Observations,
-        actions: Actions,
-        *,
-        observations_only: bool,
-        with_next: bool = False,
+        self, demonstrations: Demonstrations, preprocessor: Preprocessor, *, needs_actions: bool, needs_next: bool
     ) -> None:
-        shown = in_own_form(demonstrations, observations, actions, needs_actions=not observations_only)
-        self._episodes, self._with_next = list(demonstrations), with_next or observations_only
+        shown = in_own_form(demonstrations, preprocessor, needs_actions=needs_actions)
+        self._episodes, self._with_next = list(demonstrations), needs_next
+        self.step_limit: int | None = None
+        self._rates: dict[int | None, tuple[float, float]] = {}
         stored = np.array([len(each.leaves[0]) for each in shown])
         counts = stored - 1 if self._with_next else [len(episode) for episode in self._episodes]
         self._rows = np.concatenate([start + np.arange(n) for start, n in zip(stored.cumsum() - stored, counts)])
         if not len(self._rows):
-            raise ValueError("The demonstrations hold no step together with the observation after it. Give longer ones.")
+            raise ValueError(
+                "The demonstrations hold no step together with the observation after it. Give longer ones."
+            )
         self._seen = [np.concatenate(column) for column in zip(*(each.leaves for each in shown))]
         taken = [each.actions[:count] for each, count in zip(shown, counts) if each.actions is not None]
         masks = [each.masks for each in shown if each.masks is not None]
@@ -151,8 +154,10 @@ class Expert:
             None if self._masks is None else self._masks[rows],
         )
 
-    def termination_rates(self, step_limit: int | None) -> tuple[float, float]:
+    def termination_rates(self) -> tuple[float, float]:
         """The least and the most that the share of steps which end the task can be."""
-        ended = endings(self._episodes, step_limit, "the learner is neither rewarded nor punished for ending as often")
-        steps = sum(map(len, self._episodes))
-        return ended.count(True) / steps, (len(ended) - ended.count(False)) / steps
+        if self.step_limit not in self._rates:
+            ended = endings(self._episodes, self.step_limit, "the learner neither gains nor loses by ending as often")
+            steps = sum(map(len, self._episodes))
+            self._rates[self.step_limit] = ended.count(True) / steps, (len(ended) - ended.count(False)) / steps
+        return self._rates[self.step_limit]

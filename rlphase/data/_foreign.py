@@ -152,7 +152,7 @@ def _split_stable_baselines(arrays: dict[str, np.ndarray]) -> Found:
     bounds = sorted({0, *np.flatnonzero(arrays["episode_starts"]).tolist(), len(arrays["obs"])})
     for rows in map(slice, bounds, bounds[1:]):
         rewards = arrays["rewards"][rows] if "rewards" in arrays else None
-        yield Episode(arrays["obs"][rows], arrays["actions"][rows], rewards, None), False
+        yield Episode(arrays["obs"][rows], arrays["actions"][rows], rewards, None, ended=True), False
 
 
 def _read_d4rl(path: Path) -> Found:

@@ -63,14 +63,16 @@ class Minibatch:
     _arrays: Arrays
     _values: dict[str, Nest] = dataclasses.field(default_factory=dict)
     _on_errors: Callable[[tf.Tensor], None] | None = None
+    offline: bool = dataclasses.field(default=False, kw_only=True)
+    """Whether it comes from `train_offline`, where no new step will ever correct a value."""
 
     def __tf_flatten__(self) -> tuple[Any, Any]:
-        return (self._spec, self._on_errors), (self._arrays, self._values)
+        return (self._spec, self._on_errors, self.offline), (self._arrays, self._values)
 
     @classmethod
     def __tf_unflatten__(cls, fixed: Any, tensors: Any) -> Self:
-        (spec, on_errors), (arrays, values) = fixed, tensors
-        return cls(spec, arrays, values, on_errors)
+        (spec, on_errors, offline), (arrays, values) = fixed, tensors
+        return cls(spec, arrays, values, on_errors, offline=offline)
 
     @property
     def observations(self) -> Nest:

@@ -1,5 +1,7 @@
 """Running statistics of observations."""
 
+from collections.abc import Iterable
+
 import numpy as np
 import tensorflow as tf
 from gymnasium import spaces
@@ -61,6 +63,9 @@ class Normalizer:
     """Standardises each Box of an observation, except images.
 
     Networks see new statistics only after `publish`, so an agent can keep them fixed through a round.
+
+    Attributes:
+        frozen: whether it keeps its statistics, whatever it is given.
     """
 
     def __init__(self, observations: Observations, enabled: bool, defaults: Defaults) -> None:
@@ -79,12 +84,24 @@ class Normalizer:
             for index, moments in self.moments.items()
         }
         self.variables = list(self._published.values())
+        self.frozen = False
 
     def add(self, leaves: Leaves) -> None:
+        if self.frozen:
+            return
         for index, moments in self.moments.items():
             moments.add(leaves[index])
 
+    def fit(self, batches: Iterable[Leaves]) -> None:
+        """Adds these, and then freezes: a policy that is fitted under the statistics would not follow them."""
+        for leaves in batches:
+            self.add(leaves)
+        self.publish()
+        self.frozen = True
+
     def publish(self) -> None:
+        if self.frozen:
+            return
         for index, moments in self.moments.items():
             deviation = moments.deviation
             values = np.stack([moments.mean, np.where(deviation > 1e-8, deviation, 1.0)])

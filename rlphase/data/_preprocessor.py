@@ -73,11 +73,12 @@ class Preprocessor:
         self.masked |= transitions.next_masks is not None
 
     def snapshot(self) -> _stored.Preprocessor:
-        return {"masked": self.masked, "moments": self.normalizer.snapshot()}
+        return {"masked": self.masked, "moments": self.normalizer.snapshot(), "frozen": self.normalizer.frozen}
 
     def load(self, snapshot: _stored.Preprocessor) -> None:
         self.masked = snapshot["masked"]
         self.normalizer.load(snapshot["moments"])
+        self.normalizer.frozen = snapshot.get("frozen", False)
 
 
 @dataclasses.dataclass(frozen=True, eq=False)

@@ -5,6 +5,8 @@ from typing import Any, NamedTuple, Protocol
 
 import tensorflow as tf
 
+ILLEGAL = -1e9
+"""The logit of an illegal action. It is finite, so that its share of the entropy is 0 and not NaN."""
 _HALF_LOG_TWO_PI = 0.5 * math.log(2 * math.pi)
 
 

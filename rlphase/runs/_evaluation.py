@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 from gymnasium.vector import AutoresetMode
 
-from rlphase._types import Env
+from rlphase._types import Env, Row
 from rlphase.envs._playing import play
 
 
@@ -27,6 +27,11 @@ class Evaluation:
     def __str__(self) -> str:
         spread = f"from {self.returns.min():.1f} to {self.returns.max():.1f}"
         return f"{len(self.returns)} episodes, {spread}, mean return {self.mean_return:.1f}"
+
+
+def metrics_of(result: Evaluation) -> Row:
+    row = {"eval/return": result.mean_return, "eval/length": float(result.lengths.mean())}
+    return row if result.success_rate is None else row | {"eval/success": result.success_rate}
 
 
 def evaluate(

@@ -19,6 +19,7 @@ _SHOWN = {
     "eval/return": "eval {:.1f}",
     "eval/success": "eval success {:.0%}",
     "loss": "loss {:.3g}",
+    "held_out_loss": "held out {:.3g}",
 }
 _DETAILS = {
     "mean_q": "Q {:.3g}",
@@ -36,8 +37,8 @@ def _short(value: float | str) -> str:
 class Progress:
     """Writes to standard error, which leaves standard output to the user's script."""
 
-    def __init__(self, name: str, start: int, end: int, *, shown: bool) -> None:
-        self._name, self._start, self._end, self._shown = name, start, end, shown
+    def __init__(self, name: str, start: int, end: int, *, shown: bool, unit: str = "steps") -> None:
+        self._name, self._start, self._end, self._shown, self._unit = name, start, end, shown, unit
         self._began = time.monotonic()
         self._latest: dict[str, float] = {}
         self._own_keys: dict[str, None] = {}
@@ -60,7 +61,7 @@ class Progress:
         left = datetime.timedelta(seconds=round(max(self._end - steps, 0) / speed)) if speed else "?"
         own = [printable(f"{key} {_short(self._latest[key])}") for key in self._own_keys if key in self._latest]
         figures = [*self._figures(_SHOWN), *own, *self._figures(_DETAILS)]
-        return "  ".join([f"{steps:,}/{self._end:,}", *figures, f"{speed:,.0f} steps/s", f"{left} left"])
+        return "  ".join([f"{steps:,}/{self._end:,}", *figures, f"{speed:,.0f} {self._unit}/s", f"{left} left"])
 
     def _figures(self, forms: Mapping[str, str]) -> list[str]:
         known = [key for key in forms if key in self._latest and key not in self._own_keys]
@@ -70,15 +71,15 @@ class Progress:
         if self._bar is not None:
             self._bar.update(self._task, completed=steps - self._start, status=self._status(steps))
 
-    def log(self, metrics: Mapping[str, float], own_keys: Iterable[str]) -> None:
-        """`own_keys` are those that the user has named."""
+    def log(self, metrics: Mapping[str, float], own_keys: Iterable[str], *, printed: bool = True) -> None:
+        """`own_keys` are those that the user has named. Unless they are `printed`, only a bar shows the metrics."""
         self._own_keys |= dict.fromkeys(own_keys)
         self._latest |= {
             key: value for key, value in metrics.items() if isinstance(value, str) or not math.isnan(value)
         }
-        self.move(int(metrics["steps"]))
-        if self._shown and self._bar is None:
-            print(f"{self._name}  {self._status(int(metrics['steps']))}", file=sys.stderr, flush=True)
+        self.move(int(metrics[self._unit]))
+        if self._shown and printed and self._bar is None:
+            print(f"{self._name}  {self._status(int(metrics[self._unit]))}", file=sys.stderr, flush=True)
 
     def close(self) -> None:
         if self._bar is not None:

@@ -21,7 +21,7 @@ from rlphase.acting._statistics import Episode
 from rlphase.envs._checks import is_vector
 from rlphase.envs._playing import check_env_of
 from rlphase.runs import _checkpoints, _resuming
-from rlphase.runs._evaluation import evaluate
+from rlphase.runs._evaluation import evaluate, metrics_of
 from rlphase.runs._folder import Folder, opened
 from rlphase.runs._means import Means, Total
 from rlphase.runs._progress import Progress
@@ -183,20 +183,12 @@ class Run:
             if evaluated:
                 row |= self._evaluate()
             for callback in self._options.callbacks:
-                self._call(callback, row, added)
+                call_back(callback, agent, row, added)
         finally:
             self.history.append(row | added)
             self._progress.log(self.history[-1], [*added, *(f"info/{key}" for key in self._options.log_info)])
             if self._folder is not None:
                 self._folder.log(self.history)
-
-    def _call(self, callback: Callback, row: Row, added: Row) -> None:
-        """Keeps the keys that the callback adds. What it does to the others is its own affair."""
-        shown = row | added
-        try:
-            callback(self._agent, shown)
-        finally:
-            added |= {str(key): _plain(value) for key, value in shown.items() if key not in row}
 
     def _evaluate(self) -> Row:
         agent, options = self._agent, self._options
@@ -207,8 +199,7 @@ class Run:
         if self._folder is not None and result.mean_return > self._best:
             _checkpoints.save(agent.registry, self._folder.best, memory=False, run={"eval/return": result.mean_return})
             self._best = result.mean_return
-        row = {"eval/return": result.mean_return, "eval/length": float(result.lengths.mean())}
-        return row if result.success_rate is None else row | {"eval/success": result.success_rate}
+        return metrics_of(result)
 
     def _save(self) -> None:
         if self._folder is not None and (self._agent.steps != self._saved or not self._folder.latest.exists()):
@@ -236,6 +227,15 @@ class Run:
         self.history = [{key: x if x == x else math.nan for key, x in row.items()} for row in run["history"]]
         self._episodes.extend(Episode(*episode) for episode in run.get("episodes", ()))
         self._means = Means(run.get("means", ()))
+
+
+def call_back(callback: Callback, agent: Any, row: Row, added: Row) -> None:
+    """Keeps the keys that the callback adds. What it does to the others is its own affair."""
+    shown = row | added
+    try:
+        callback(agent, shown)
+    finally:
+        added |= {str(key): _plain(value) for key, value in shown.items() if key not in row}
 
 
 def _about(prefix: str, episodes: Sequence[Episode]) -> Row:

@@ -197,6 +197,13 @@ class Actions:
         """What a network sees of the actions that the env received, `[B, F]`: amounts clipped, and choices one-hot."""
         return tf.concat([part.features(own) for part, own in zip(self._parts, self._apart(actions))], axis=1)
 
+    def clipped(self, actions: tf.Tensor) -> tf.Tensor:
+        """The actions that the env received, still in the agent's form."""
+        if not self.amounts:
+            return actions
+        amounts = [part.features(actions[:, self._columns[part]]) for part in self._order if isinstance(part, _Amounts)]
+        return tf.concat([*amounts, actions[:, self.amounts :]], axis=1)
+
     def sample(self, generator: np.random.Generator, rows: int, masks: np.ndarray | None = None) -> np.ndarray:
         """Uniform draws: of amounts from -1 to 1, and of legal choices."""
         if self.continuous:

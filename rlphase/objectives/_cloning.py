@@ -1,0 +1,26 @@
+"""Losses that draw a policy to demonstrated actions. A policy that is certain of them could learn nothing more."""
+
+import tensorflow as tf
+
+from rlphase.objectives._distributions import ILLEGAL, Gaussian, Softmax
+
+_SMOOTHING = 0.02
+_LEAST_DEVIATION = 0.15
+
+
+def choice_loss(logits: tf.Tensor, actions: tf.Tensor) -> tf.Tensor:
+    """The cross-entropy `[...]` of logits `[..., A]`, with a little of the label spread over the legal choices."""
+    legal = tf.cast(logits > ILLEGAL / 2, tf.float32)
+    spread = tf.reduce_sum(legal * tf.nn.log_softmax(logits), axis=-1) / tf.reduce_sum(legal, axis=-1)
+    return -(1 - _SMOOTHING) * Softmax(logits).log_prob(actions) - _SMOOTHING * spread
+
+
+def amount_loss(gaussian: Gaussian, actions: tf.Tensor) -> tf.Tensor:
+    """The negative log likelihood `[B]` that actions `[B, D]` would have on average, with a little noise added."""
+    blur = 0.5 * tf.square(_LEAST_DEVIATION * tf.exp(-gaussian.log_std))
+    return tf.reduce_sum(blur, axis=-1) - gaussian.log_prob(actions)
+
+
+def squared_distance(amounts: tf.Tensor, wanted: tf.Tensor | float) -> tf.Tensor:
+    """`[B]`, the mean over the entries of `[B, D]`."""
+    return tf.reduce_mean(tf.square(amounts - wanted), axis=-1)
