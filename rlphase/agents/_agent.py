@@ -483,9 +483,8 @@ class Agent(Generic[ConfigT]):
         """`update` on another buffer than the agent's own, or a view of it, with the draws of `generator`."""
         if not source.updates_due:
             return {}
-        before = self.updates
-        totals = self._updater.run_due(source, self.actor, generator)
-        totals += self._rehearsal.follow(self.updates - before, generator)
+        learn = functools.partial(self._updater.run_due, source, self.actor, generator)
+        totals = self._rehearsal.around(learn, self.clock, generator)
         self.registry.metrics.add(totals)
         return Means(totals).result()
 

@@ -1,6 +1,7 @@
 """Adversarial inverse reinforcement learning (Fu et al., 2018), which learns a reward that outlasts its learner."""
 
 import dataclasses
+import math
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -18,6 +19,7 @@ from rlphase.envs._rewarded import rewarded
 from rlphase.networks._factories import choose_factory
 from rlphase.networks._heads import LinearHead
 from rlphase.phase import EVAL, PhaseContext
+from rlphase.spaces import Actions
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -128,7 +130,8 @@ class AIRL(Adversarial[AIRLConfig]):
         preprocessor, network = self.actor.preprocessor, self.policy.networks[0]
         outputs, _ = network(preprocessor.inputs(network, steps.observations), phase=EVAL)
         masks = steps.masks if preprocessor.observations.has_mask else None
-        return self.policy.log_prob(outputs, masks, preprocessor.actions.clipped(steps.actions))
+        latest = self.policy.log_prob(outputs, masks, preprocessor.actions.clipped(steps.actions))
+        return _with_random_actions(latest, preprocessor.actions, self.config.past_share)
 
     def _logits(self, inputs: _Inputs, phase: PhaseContext) -> tf.Tensor:
         both = tf.nest.map_structure(lambda *halves: tf.concat(halves, axis=0), inputs.before, inputs.after)
@@ -147,6 +150,16 @@ class AIRL(Adversarial[AIRLConfig]):
 
 def _head() -> LinearHead:
     return LinearHead(1)
+
+
+def _with_random_actions(log_probs: tf.Tensor, actions: Actions, share: float) -> tf.Tensor:
+    """Those of a policy that takes a share of its actions uniformly, which stands for the learner's past.
+
+    The latest policy alone all but rules out many old actions, and the reward would have to make up for that.
+    """
+    uniform = -actions.amounts * math.log(2.0) - float(np.log(actions.sizes).sum())
+    shares = tf.math.log([1.0 - share, share])
+    return tf.reduce_logsumexp(tf.stack([log_probs, tf.zeros_like(log_probs) + uniform], axis=1) + shares, axis=1)
 
 
 def _check_learner(learner: Agent[Any]) -> None:

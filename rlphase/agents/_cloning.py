@@ -26,6 +26,8 @@ from rlphase.runs._progress import Progress
 _CHECK_EVERY = 100
 _PRINT_EVERY = 1000
 _LEAST_GAIN = 1e-4
+_REHEARSAL_ON_POLICY, _REHEARSAL_OFF_POLICY = 3000, 15_000
+"""A critic that bootstraps from a slow target takes longer to learn."""
 
 
 def clone_behavior(
@@ -36,9 +38,9 @@ def clone_behavior(
     batch_size: int = 128,
     optimizer: AnyOptimizer = None,
     held_out: float = 0.1,
-    patience: int | None = 1000,
+    patience: int | None = 2000,
     sequence_length: int = 32,
-    rehearsal_updates: int = 5000,
+    rehearsal_updates: int | None = None,
     progress: bool | None = None,
 ) -> list[Row]:
     """Trains the agent's own policy to take the demonstrated actions, and leaves it at its best weights.
@@ -55,8 +57,9 @@ def clone_behavior(
             is none, those that are learned from judge them.
         patience: stop after so many updates without a better loss on those. None never stops early.
         sequence_length: for a network with state, consecutive steps that are learned from together.
-        rehearsal_updates: so many of the agent's next updates are each followed by one of cloning, at a rate that
-            fades to 0. That gives its critic the time to learn.
+        rehearsal_updates: over so many of the agent's next updates, their effect on the policy grows from nothing,
+            and each is followed by a fading one of cloning. That gives its critic the time to learn. None is 15,000
+            for an agent with a replay, and else 3,000.
         progress: False for silence. Otherwise a terminal shows a bar, and a log gets plain lines.
 
     Returns:
@@ -70,9 +73,11 @@ def clone_behavior(
         check_count(name, count)
     if patience is not None:
         check_count("patience", patience)
-    check_count("rehearsal_updates", rehearsal_updates, minimum=0)
     check_number("held_out", held_out, 0.0, 1.0)
     agent = agent.learner if isinstance(agent, Adversarial) else agent
+    if rehearsal_updates is None:
+        rehearsal_updates = _REHEARSAL_ON_POLICY if agent.buffer.on_policy else _REHEARSAL_OFF_POLICY
+    check_count("rehearsal_updates", rehearsal_updates, minimum=0)
     actor, generator = agent.actor, agent.registry.randomness.training
     shown = in_own_form(demonstrations, actor.preprocessor)
     cloner = Cloner(

@@ -1,16 +1,20 @@
 """Keeps a cloned policy from being wiped out by a critic that has yet to learn."""
 
 import dataclasses
+from collections.abc import Callable
 
 import numpy as np
 
-from rlphase import _stored
+from rlphase import _stack, _stored
+from rlphase._signals import uninterrupted
 from rlphase.acting._actor import Actor
+from rlphase.agents._clock import Clock
 from rlphase.agents._cloner import Cloner, spec_of
 from rlphase.data._demonstrated import DemonstratedSteps
 from rlphase.data._schema import check_rows
 from rlphase.optimizers import Adam
 from rlphase.optimizers._ownership import state_variables
+from rlphase.optimizers._variables import read, write
 from rlphase.phase import PhaseContext
 from rlphase.runs._means import Total
 
@@ -31,7 +35,11 @@ class _Course:
 
 
 class Rehearsal:
-    """Follows each of an agent's updates with one of cloning, at a rate that fades to 0. It is idle until `begin`."""
+    """Hands a policy over from cloning to the agent's own updates. It is idle until `begin`.
+
+    Each of those updates is followed by one of cloning. Their effect on the policy grows from nothing, while the
+    rate of cloning fades to 0. Critics learn at full speed all along.
+    """
 
     def __init__(self, actor: Actor, phase: PhaseContext, mode: str) -> None:
         self._actor, self._phase, self._mode = actor, phase, mode
@@ -54,17 +62,22 @@ class Rehearsal:
         )
         return _Course(steps, cloner, adam, updates, batch_size, sequence_length)
 
-    def follow(self, updates: int, generator: np.random.Generator) -> list[Total]:
-        """Takes in that the agent has made so many updates, and returns its own metrics."""
-        if (course := self._course) is None or not updates:
-            return []
-        count = min(updates, course.updates - course.done)
-        course.adam.learning_rate = _FIRST_RATE * (1 - course.done / course.updates) ** 2
-        loss = course.cloner.learn(course.steps, generator, count)
-        course.done += count
-        if course.done == course.updates:
-            self._course = None
-        return [("rehearsal_loss", count, count * loss)]
+    def around(self, learn: Callable[[], list[Total]], clock: Clock, generator: np.random.Generator) -> list[Total]:
+        """Calls `learn`, which makes the agent's updates, and returns their metrics with its own."""
+        if (course := self._course) is None:
+            return learn()
+        weights = list(map(_stack.raw, self._actor.policy.networks[0].trainable_weights))
+        before, start, progress = read(weights), clock.updates, course.done / course.updates
+        totals = learn()
+        if not (count := min(clock.updates - start, course.updates - course.done)):
+            return totals
+        with uninterrupted:
+            write(weights, [old + progress**2 * (new - old) for old, new in zip(before, read(weights))])
+            course.adam.learning_rate = _FIRST_RATE * (1 - progress) ** 2
+            course.done += count
+            if course.done == course.updates:
+                self._course = None
+        return [*totals, ("rehearsal_loss", count, count * course.cloner.learn(course.steps, generator, count))]
 
     def snapshot(self) -> _stored.Rehearsal | None:
         if (course := self._course) is None:

@@ -1,4 +1,6 @@
-"""An even sample of all that an on-policy learner has done, so that a discriminator does not forget its mistakes."""
+"""A sample of all that an on-policy learner has done, so that a discriminator does not forget its mistakes."""
+
+import math
 
 import numpy as np
 
@@ -15,7 +17,9 @@ _MOST_BYTES = 2**25
 
 
 class PastSteps:
-    """A reservoir (Vitter, 1985), in which every burst so far has an equal part.
+    """A reservoir, in which the n-th burst has a part in proportion to 1 / n.
+
+    With equal parts, a long run would crowd out the early steps, which are those that a fresh agent takes.
 
     Args:
         share: how much of each burst it replaces. At 0 it keeps nothing.
@@ -46,7 +50,7 @@ class PastSteps:
             rows = np.arange(max(1, min(_BURSTS_KEPT * count, _MOST_BYTES // step_bytes))) % count
             self._kept = map_tensors(lambda column: column[rows], latest)
         else:
-            rows = np.flatnonzero(generator.random(len(self._kept.terminated)) < 1 / self._bursts)
+            rows = np.flatnonzero(generator.random(len(self._kept.terminated)) < _part_of_newest(self._bursts))
             _copy(latest, np.arange(len(rows)) % count, self._kept, rows)
         return self._kept
 
@@ -69,6 +73,11 @@ class PastSteps:
         before, after = columns[: len(seen)], columns[len(seen) : 2 * len(seen)]
         chosen, terminated, *masks = columns[2 * len(seen) :]
         self._kept, self._bursts = Steps(before, chosen, after, terminated, *masks), snapshot["bursts"]
+
+
+def _part_of_newest(bursts: int) -> float:
+    harmonic_sum = math.log(bursts + 0.5) + np.euler_gamma
+    return 1 / (bursts * harmonic_sum)
 
 
 def _columns(steps: Steps) -> list[np.ndarray]:

@@ -61,6 +61,8 @@ def check_rows(what: str, arrays: Sequence[Any], rows: int, expected: Sequence[R
 
 def check_schema(value: Any, annotation: Any, where: str) -> None:
     """Requires a value to be what an annotation of `_stored` says. Keys that it does not name are let through."""
+    if typing.get_origin(annotation) is typing.NotRequired:
+        (annotation,) = typing.get_args(annotation)
     origin, arguments = typing.get_origin(annotation), typing.get_args(annotation)
     if origin in (typing.Union, types.UnionType):
         # The one alternative that the outer type picks can say where the fault lies.
