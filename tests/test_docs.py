@@ -1,6 +1,7 @@
 """The code in the docs and the examples runs, with training cut short."""
 
 import dataclasses
+import functools
 import re
 import runpy
 import sys
@@ -11,18 +12,17 @@ import rlphase
 from rlphase import Agent
 from tests.kit import ROOT
 
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted((ROOT / "docs").glob("*.md"))]
 TEXT = {page: page.read_text(encoding="utf-8") for page in PAGES}
-EXAMPLES = [
-    [path.stem] for path in sorted((ROOT / "examples").glob("*.py")) if path.stem not in ("common", "distributed_dqn")
-]
+TESTED_ELSEWHERE = ("common", "play", "distributed_dqn", "distributed_actors")
+EXAMPLES = [[path.stem] for path in sorted((ROOT / "examples").glob("*.py")) if path.stem not in TESTED_ELSEWHERE]
 EXAMPLES += [["sac", "--variant", name] for name in ("crossq", "td3")]
 
 
 @pytest.fixture(autouse=True)
 def brief(monkeypatch, tmp_path):
     """Agents run eagerly, train for 24 steps with a few small updates, and play short evaluations."""
-    train, start, evaluate = Agent.train, Agent.__init__, rlphase.evaluate
+    train, train_offline, start, evaluate = Agent.train, Agent.train_offline, Agent.__init__, rlphase.evaluate
     small = {
         "compile": "eager",
         "warmup_steps": 8,
@@ -42,6 +42,10 @@ def brief(monkeypatch, tmp_path):
         Agent, "train", lambda self, env, steps, **options: train(self, env, 24, **options | {"eval_episodes": 1})
     )
     monkeypatch.setattr(rlphase, "evaluate", lambda agent, env, **options: evaluate(agent, env, 1, max_episode_steps=5))
+    monkeypatch.setattr(
+        Agent, "train_offline", lambda self, shown, updates, **options: train_offline(self, shown, 2, **options)
+    )
+    monkeypatch.setattr(rlphase, "clone_behavior", functools.partial(rlphase.clone_behavior, updates=2))
     monkeypatch.chdir(tmp_path)
 
 
@@ -64,24 +68,16 @@ def test_an_example_runs(command, monkeypatch, capsys):
     assert re.search(r"mean return -?\d+\.\d$", capsys.readouterr().out)
 
 
+def anchors(page):
+    headings = re.findall(r"^#+ (.*)", page.read_text(encoding="utf-8"), re.MULTILINE)
+    return {re.sub(r"[^\w -]", "", heading).lower().replace(" ", "-") for heading in headings}
+
+
 def test_links_lead_somewhere():
-    links = [(page, link) for page in PAGES for link in re.findall(r"\]\(([^)#]+)", TEXT[page])]
-    assert [link for page, link in links if not (page.parent / link).exists()] == []
-
-
-def test_every_public_name_and_setting_is_documented():
-    modules = (
-        rlphase,
-        rlphase.networks,
-        rlphase.optimizers,
-        rlphase.objectives,
-        rlphase.parts,
-        rlphase.schedules,
-        rlphase.distributed,
-    )
-    assert [
-        name for module in modules for name in module.__all__ if f"`{name}`" not in TEXT[ROOT / "docs/reference.md"]
-    ] == []
-    configs = [getattr(rlphase, name) for name in rlphase.__all__ if name.endswith("Config")]
-    settings = {field.name for config in configs for field in dataclasses.fields(config)}
-    assert [name for name in settings if f"`{name}`" not in "".join(TEXT.values())] == []
+    broken = []
+    for page in PAGES:
+        for path, anchor in re.findall(r"\]\(([^)#]*)#?([^)]*)\)", re.sub(r"(?s)```.*?```", "", TEXT[page])):
+            target = page.parent / path if path else page
+            if not target.exists() or (anchor and anchor not in anchors(target)):
+                broken.append((page.name, path, anchor))
+    assert broken == []

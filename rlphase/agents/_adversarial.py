@@ -130,6 +130,7 @@ class Adversarial(Agent[AdversarialConfigT]):
 
     @property
     def learner(self) -> Agent[Any]:
+        """The agent that learns from the discriminator's rewards."""
         assert self._learner is not None
         return self._learner
 

@@ -24,7 +24,7 @@ from rlphase.spaces import Actions
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class AIRLConfig(AdversarialConfig):
-    """The settings of `AIRL`'s discriminator. The learner has its own. docs/imitation.md lists them all."""
+    """The settings of `AIRL`'s discriminator. The learner has its own."""
 
     past_share: float = 0.5
     state_only: bool = False

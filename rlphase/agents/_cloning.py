@@ -93,14 +93,15 @@ def clone_behavior(
     actor.preprocessor.normalizer.fit([each.leaves for each in shown])
     checks = _checks(cloner, actor, learned, judged, generator, updates, batch_size)
     bar = Progress("Cloning", 0, updates, shown=progress is not False, unit="updates")
+    history: list[Row] = []
     try:
         with contextlib.closing(bar):
-            return _until_best(checks, actor, patience, bar)
-    finally:  # What was learned before a Ctrl-C is fit to be used too.
-        _carry_over(agent)
-        rehearsal = agent.registry.parts["rehearsal"]
-        assert isinstance(rehearsal, Rehearsal)
-        rehearsal.begin(_steps(actor, learned), rehearsal_updates, batch_size, sequence_length)
+            _until_best(checks, actor, patience, history, bar)
+    finally:
+        if history:  # What was learned before a Ctrl-C is fit to be used too.
+            _carry_over(agent)
+            _rehearsal_of(agent).begin(_steps(actor, learned), rehearsal_updates, batch_size, sequence_length)
+    return history
 
 
 def _split(shown: list[Shown], share: float, generator: np.random.Generator) -> tuple[list[Shown], list[Shown]]:
@@ -138,21 +139,28 @@ def _checks(
         yield row if others is None else row | {"held_out_loss": loss}, loss
 
 
-def _until_best(checks: Iterator[tuple[Row, float]], actor: Actor, patience: int | None, bar: Progress) -> list[Row]:
-    history: list[Row] = []
+def _until_best(
+    checks: Iterator[tuple[Row, float]], actor: Actor, patience: int | None, history: list[Row], bar: Progress
+) -> None:
+    """Adds the metrics to `history`, and leaves the actor with its best weights."""
     best_loss, best_weights, gained_at = math.inf, actor.get_weights(), 0.0
     try:
         for row, loss in checks:
             history.append(row)
             if loss < best_loss - _LEAST_GAIN:
                 best_loss, best_weights, gained_at = loss, actor.get_weights(), row["updates"]
+            bar.log(row, (), printed=row["updates"] % _PRINT_EVERY == 0)
             if patience is not None and row["updates"] - gained_at >= patience:
                 break
-            bar.log(row, (), printed=row["updates"] % _PRINT_EVERY == 0)
     finally:
         actor.set_weights(best_weights)
     bar.log(history[-1], (), printed=history[-1]["updates"] % _PRINT_EVERY != 0)
-    return history
+
+
+def _rehearsal_of(agent: Agent[Any]) -> Rehearsal:
+    rehearsal = agent.registry.parts["rehearsal"]
+    assert isinstance(rehearsal, Rehearsal)
+    return rehearsal
 
 
 def _carry_over(agent: Agent[Any]) -> None:

@@ -22,7 +22,7 @@ from rlphase.schedules import Rate, check_rate
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class GAILConfig(AdversarialConfig):
-    """The settings of `GAIL`'s discriminator. The learner has its own. docs/imitation.md lists them all."""
+    """The settings of `GAIL`'s discriminator. The learner has its own."""
 
     gradient_penalty: Rate = 0.0
     """The weight of the penalty on slopes other than 1 between expert and learner steps."""

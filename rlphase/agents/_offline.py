@@ -102,7 +102,7 @@ def _with_rewards(demonstrations: Demonstrations, actor: Actor, replay: ReplayBu
 
 def _add(shown: list[Shown], actor: Actor, replay: ReplayBuffer) -> None:
     """They count towards the warm-up, but make no update due."""
-    ended = endings([each.episode for each in shown], None, "they are taken to be cut off")
+    ended = endings([each.episode for each in shown], None, "taken as cut off")
     preprocessor, counters = actor.preprocessor, replay.snapshot()
     with uninterrupted:
         for each in shown:

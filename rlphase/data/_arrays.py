@@ -20,6 +20,8 @@ def read_lists(observations: Any, actions: Any, rewards: Any, terminated: Any) -
             raise ValueError(
                 f"`{name}` must list one entry for each episode, but is a {type(entries).__name__}. {_FLAT_ADVICE}"
             )
+    if isinstance(actions, np.ndarray) and actions.ndim == 1 and actions.dtype != object:
+        raise ValueError(f"`actions` must list one entry for each episode, but has one for each step. {_FLAT_ADVICE}")
     lengths = {name: len(entries) for name, entries in given.items() if entries is not None}
     if len(set(lengths.values())) > 1:
         raise ValueError(

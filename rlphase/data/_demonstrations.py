@@ -127,7 +127,7 @@ class Demonstrations:
     @classmethod
     def record(cls, agent_or_callable: Any, env: Any, episodes: int, seed: int | None = None) -> "Demonstrations":
         """Plays episodes with an agent, in EVAL, or with a function from observation to action."""
-        played = list(play(agent_or_callable, env, episodes, seed, keep=True))
+        played = list(play(agent_or_callable, env, episodes, seed, keep=True, finite_rewards=False))
         found = (Episode(each.observations, each.actions, each.rewards, each.terminated) for each in played)
         return cls._checked("the recording", ((episode, True) for episode in found))
 

@@ -13,9 +13,9 @@ from rlphase.data._episode import Episode
 class _Evidence(enum.Enum):
     """Each value says what is assumed of such episodes, and why."""
 
-    EQUAL_LENGTH = "are taken to be cut off, since they stop after the same number of steps"
-    ENDED_EARLY = "are taken as terminated, since the env ended them early"
-    NONE = "could be either"
+    EQUAL_LENGTH = "taken as cut off, for stopping after the same number of steps"
+    ENDED_EARLY = "taken as terminated, because the env ended them early"
+    NONE = "with no evidence either way"
 
 
 def endings(episodes: Sequence[Episode], step_limit: int | None, otherwise: str) -> list[bool | None]:
@@ -56,6 +56,7 @@ def _warn(counts: collections.Counter[_Evidence], total: int, otherwise: str) ->
     ]
     warnings.warn(
         f"The demonstrations do not say whether {counts.total()} of their {total} episodes were terminated by the "
-        f"task or cut off: {'; '.join(assumed)}. To say it, pass `terminated` to Demonstrations.from_arrays.",
+        f"task or cut off: {'; '.join(assumed)}. To say it, pass `terminated` to Demonstrations.from_arrays or "
+        "from_table.",
         stacklevel=3,
     )

@@ -108,6 +108,12 @@ def _actions(values: Any, steps: int, finite: bool) -> Any:
         raise
 
 
+def _rewards(values: Any) -> np.ndarray | None:
+    """An env or a log that has no rewards may give NaN for every one."""
+    rewards = _numbers("rewards", values, finite=False).astype(np.float64).ravel()
+    return None if rewards.size and np.isnan(rewards).all() else _numbers("rewards", rewards)
+
+
 def checked(episode: Episode, *, has_final: bool, finite: bool = True) -> Episode:
     """A copy in arrays, or a ValueError that says what is wrong with the episode."""
     observations = nested("observations", episode.observations, finite=finite)
@@ -116,7 +122,7 @@ def checked(episode: Episode, *, has_final: bool, finite: bool = True) -> Episod
     episode = Episode(
         observations,
         None if episode.actions is None else _actions(episode.actions, len(leaves[0]) - has_final, finite),
-        None if episode.rewards is None else _numbers("rewards", episode.rewards).astype(np.float64).ravel(),
+        None if episode.rewards is None else _rewards(episode.rewards),
         episode.terminated,
         ended=bool(episode.ended),
     )

@@ -14,7 +14,8 @@ from rlphase.data._episode import Episode, Found
 
 Columns: TypeAlias = str | Sequence[str] | Mapping[Any, "Columns"]
 
-_SUFFIX = r"(\d+|[\W_](?!next).+)?"
+_SUFFIX = r"(\d+|[\W_].+)?"
+_SOMETHING_ELSE = r"next|mask|prob"
 _USUAL_NAMES = {
     "observation": rf"(observations?|obs|states?){_SUFFIX}",
     "action": rf"(actions?|acts?){_SUFFIX}",
@@ -64,7 +65,7 @@ def _columns(cells: Cells, role: str, given: Any) -> Any:
             raise TypeError(f"{role} must be the name of one column, got {given!r}.")
         return given
     found = [name for name in cells.names if re.fullmatch(_USUAL_NAMES[role], name, re.IGNORECASE)]
-    found = [name for name in found if "mask" not in name.lower()]
+    found = [name for name in found if not re.search(_SOMETHING_ELSE, name, re.IGNORECASE)]
     stems = {re.sub(r"[\W_\d].*", "", name.lower()) for name in found}
     if len(found if is_single else stems) > 1:
         raise ValueError(
@@ -96,11 +97,12 @@ def _steps(cells: Cells, names: Mapping[str, Any]) -> _Steps:
     everywhere = np.ones(len(cells), bool)
     observations = _nest(cells, names["observation"], everywhere)
     has_action = ~np.all([cells.blank(name) for name in _flat_names(names["action"])] or [everywhere], axis=0)
+    has_rewards = names["reward"] and not cells.blank(names["reward"]).all()
     return _Steps(
         observations,
         _nest(cells, names["action"], has_action) if names["action"] else None,
         has_action,
-        cells.numbers(names["reward"], has_action) if names["reward"] else None,
+        cells.numbers(names["reward"], has_action) if has_rewards else None,
         {end: cells.flags(names[end]) for end in _ENDS if names[end]},
     )
 

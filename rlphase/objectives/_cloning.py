@@ -10,8 +10,9 @@ _LEAST_DEVIATION = 0.15
 
 def choice_loss(logits: tf.Tensor, actions: tf.Tensor) -> tf.Tensor:
     """The cross-entropy `[...]` of logits `[..., A]`, with a little of the label spread over the legal choices."""
-    legal = tf.cast(logits > ILLEGAL / 2, tf.float32)
-    spread = tf.reduce_sum(legal * tf.nn.log_softmax(logits), axis=-1) / tf.reduce_sum(legal, axis=-1)
+    legal = logits > ILLEGAL / 2
+    total = tf.reduce_sum(tf.where(legal, tf.nn.log_softmax(logits), 0.0), axis=-1)
+    spread = total / tf.reduce_sum(tf.cast(legal, tf.float32), axis=-1)
     return -(1 - _SMOOTHING) * Softmax(logits).log_prob(actions) - _SMOOTHING * spread
 
 

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple, Protocol
 
 import tensorflow as tf
 
-ILLEGAL = -1e9
+ILLEGAL = -1e30
 """The logit of an illegal action. It is finite, so that its share of the entropy is 0 and not NaN."""
 _HALF_LOG_TWO_PI = 0.5 * math.log(2 * math.pi)
 
@@ -16,10 +16,12 @@ class Softmax(NamedTuple):
     logits: tf.Tensor
 
     def log_prob(self, actions: tf.Tensor) -> tf.Tensor:
+        """The log probability `[...]` of the actions."""
         chosen = tf.one_hot(actions, self.logits.shape[-1], True, False)
         return tf.reduce_sum(tf.where(chosen, tf.nn.log_softmax(self.logits), 0.0), axis=-1)
 
     def entropy(self) -> tf.Tensor:
+        """The entropy `[...]`, in nats."""
         log_probs = tf.nn.log_softmax(self.logits)
         return -tf.reduce_sum(tf.exp(log_probs) * log_probs, axis=-1)
 
@@ -51,10 +53,12 @@ class Gaussian(NamedTuple):
     log_std: tf.Tensor
 
     def log_prob(self, actions: tf.Tensor) -> tf.Tensor:
+        """The log density `[...]` of the actions."""
         deviations = (actions - self.mean) * tf.exp(-self.log_std)
         return -tf.reduce_sum(0.5 * tf.square(deviations) + self.log_std + _HALF_LOG_TWO_PI, axis=-1)
 
     def entropy(self) -> tf.Tensor:
+        """The entropy `[...]`, in nats."""
         return tf.reduce_sum(self.log_std + 0.5 + _HALF_LOG_TWO_PI, axis=-1)
 
     def kl(self, other: "Gaussian") -> tf.Tensor:

@@ -69,7 +69,7 @@ def test_every_agent_trains_a_large_embedding_without_one_hots(name, no_wide_one
     agent = small(name, env, torso=lambda: [layers.Embedding(50_000, 2, name="table")], settings=settings)
     tables = [unwrap(net, name="table").embeddings for key, net in agent.networks.items() if "target" not in key]
     before = values(tables)
-    agent.train(env, 16 if name in ("GAIL", "A2C") else 12, progress=False)
+    agent.train(env, 16 if name in ("GAIL", "AIRL", "A2C") else 12, progress=False)
     moved = [np.flatnonzero((old != new).any(axis=1)) for old, new in zip(before, values(tables))]
     assert all(len(rows) and rows.min() > 1 for rows in moved)
 
@@ -308,7 +308,7 @@ def test_the_graphs_of_ppo_and_gail_do_not_grow_with_the_entries_of_an_action(sp
         agent = small("GAIL", env, learner=learner, optimizer=keras.optimizers.SGD(), **options)
         agent.train(env, 8, progress=False)
         assert agent.updates
-    assert len(counts[0]) >= 4  # Acting, the discriminator's update, its rewards, and PPO's update.
+    assert len(counts[0]) >= 3  # The discriminator's update, its rewards, and PPO's update.
     assert counts[1] == counts[0]
 
 

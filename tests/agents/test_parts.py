@@ -35,7 +35,7 @@ pytestmark = pytest.mark.filterwarnings("ignore:Dropout and noise in the actor")
 ZERO = np.zeros(3, np.float32)
 
 
-@pytest.mark.parametrize("name", AGENTS)
+@pytest.mark.parametrize("name", [name for name in AGENTS if name != "AIRL"])  # It refuses stacks.
 def test_every_agent_learns_from_the_stacks_that_it_acted_on(name):
     seen = {True: set(), False: set()}
 
