@@ -5,17 +5,19 @@ from collections.abc import Callable
 
 from rlphase import _stored
 
-_RAREST_TERMINATION = 1e-4
-"""Added to both termination rates, so that their ratio stays finite."""
 _NEWEST_SHARE = 0.1
 """Of the learner's termination rate. One round holds too few terminations to measure it."""
 
 
 class AbsorbingState:
-    """No real step resembles it, so its best logit is known without learning: the log ratio of termination rates."""
+    """No real step resembles it, so its best logit is known without learning: the log ratio of termination rates.
 
-    def __init__(self) -> None:
-        self.logit = 0.0
+    Args:
+        rarest: added to both rates, so that their ratio stays finite.
+    """
+
+    def __init__(self, rarest: float) -> None:
+        self._rarest, self.logit = rarest, 0.0
         self._learner_rate: float | None = None
 
     def judge(self, expert_rates: tuple[float, float], newest_rate: float, usual_logit: Callable[[], float]) -> None:
@@ -31,7 +33,7 @@ class AbsorbingState:
         own = self._learner_rate = earlier + _NEWEST_SHARE * (newest_rate - earlier)
         least, most = expert_rates
         nearest = min(max(own, least), most)
-        self.logit = math.log((nearest + _RAREST_TERMINATION) / (own + _RAREST_TERMINATION))
+        self.logit = math.log((nearest + self._rarest) / (own + self._rarest))
         if least < most:
             self.logit += (1 - least / most) * usual_logit()
 

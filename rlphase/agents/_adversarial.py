@@ -46,7 +46,7 @@ class AdversarialConfig(Config):
     """Updates per burst."""
     absorbing_states: bool = True
     """Reward the time after a termination too, so that the sign of rewards favours neither living nor dying."""
-    past_share: float = 0.0
+    past_share: float = 0.5
     """The share of an on-policy learner's steps that are drawn from all its rounds so far, and not the latest."""
 
     def __post_init__(self) -> None:
@@ -67,6 +67,7 @@ class Adversarial(Agent[AdversarialConfigT]):
 
     _family = 1
     _learns_from_rewards = False
+    _rarest_termination = 1e-4
 
     def __init__(
         self,
@@ -98,7 +99,7 @@ class Adversarial(Agent[AdversarialConfigT]):
         self._train_every = config.train_every or (
             buffer.size if isinstance(buffer, RolloutBuffer) else _OFF_POLICY_TRAIN_EVERY
         )
-        self._absorbing, self._bursts, self._paid = AbsorbingState(), _Bursts(), Means()
+        self._absorbing, self._bursts, self._paid = AbsorbingState(self._rarest_termination), _Bursts(), Means()
         self._past = PastSteps(own, config.past_share if buffer.on_policy else 0.0)  # A replay has its own past.
         self.registry.parts |= {"absorbing state": self._absorbing, "bursts": self._bursts, "past steps": self._past}
 

@@ -26,7 +26,7 @@ from rlphase.spaces import Actions
 class AIRLConfig(AdversarialConfig):
     """The settings of `AIRL`'s discriminator. The learner has its own."""
 
-    past_share: float = 0.5
+    past_share: float = 0.75
     state_only: bool = False
     """Make the reward a function of the observation alone, which suits an env with other dynamics."""
 
@@ -56,6 +56,9 @@ class AIRL(Adversarial[AIRLConfig]):
         config: an `AIRLConfig`.
         seed: fixes both networks and the course of training. By default it is the learner's.
     """
+
+    _rarest_termination = 1e-6
+    """An ending that the expert never shows must be worse than the steps of a fresh agent, or that would seek it."""
 
     def __init__(
         self,

@@ -27,7 +27,7 @@ def linear(learner=None, env=None, **options):
 @pytest.mark.parametrize(("share", "probability"), [(0.0, 3 / 4), (0.5, 5 / 8)])
 def test_the_logit_is_the_shaped_reward_less_the_log_probability(share, probability):
     shown = Demonstrations.from_arrays([PLACES[[2, 0]]], [[1]], terminated=[False])
-    agent = linear(shown=shown, settings={"past_share": share})
+    agent = linear(shown=shown, settings={"past_share": share, "normalize_observations": False})
     agent.networks["actor"].set_weights([np.zeros((3, 2)), np.log([1.0, 3.0])])
     for _ in range(16):
         agent.observe(PLACES[0], 0, 100.0, PLACES[2], terminated=False, truncated=True)

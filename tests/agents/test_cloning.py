@@ -134,11 +134,11 @@ def test_an_untrained_critic_does_not_wipe_the_clone_out(rehearsal_updates, kept
 def test_a_rehearsal_resumes_exactly_and_ends(tmp_path):
     agent = small("DQN", torso=list)
     clone(agent, episodes(SIDES), rehearsal_updates=3)
-    agent.train(Wander(), 12, progress=False)
+    agent.train(env := Wander(), 12, progress=False)
     agent.save(tmp_path / "cloned")
     loaded = rlphase.load(tmp_path / "cloned")
-    for each in (agent, loaded):
-        history = each.train(Wander(), 12, log_every=4, progress=False)
+    for each, its_env in ((agent, env), (loaded, Wander())):
+        history = each.train(its_env, 12, log_every=4, progress=False)
         assert ["rehearsal_loss" in row for row in history] == [True, True, False]
     assert identical(agent_values(agent), agent_values(loaded))
 

@@ -169,7 +169,7 @@ def test_bytes_are_standardised_unless_they_are_an_image():
     ],
 )
 def test_unknown_endings_are_neither_sought_nor_avoided(expert_rates, own_rate, logit):
-    absorbing = AbsorbingState()
+    absorbing = AbsorbingState(1e-4)
     absorbing.judge(expert_rates, own_rate, usual_logit=lambda: -3.0)
     assert absorbing.logit == pytest.approx(logit)
 
