@@ -63,7 +63,7 @@ def read_flat(observations: Any, actions: Any, rewards: Any, terminated: Any, ep
     has_final = seen > steps
     for index, (start, end) in enumerate(itertools.pairwise(bounds)):
         own = slice(start + index, end + index + 1) if has_final else slice(start, end)
-        ending = None
+        ending: Any = None
         if terminated is not None:
             flags = np.atleast_1d(terminated)
             ending = flags[start:end] if len(flags) == steps else flags[index]

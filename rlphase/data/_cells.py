@@ -50,14 +50,14 @@ def _read_csv(file: Any, delimiter: str, decimal: str) -> "Cells":
     """The names are read as a row, so that every cell stays text until its column is asked for."""
     csv, pyarrow = arrow("csv"), arrow()
     reading = csv.ReadOptions(autogenerate_column_names=True, use_threads=False, block_size=2**24)
-    parsing = csv.ParseOptions(delimiter=delimiter, newlines_in_values=True)
+    parsing = csv.ParseOptions(delimiter=delimiter, newlines_in_values=True, invalid_row_handler=_skip_if_blank)
     try:
         table = csv.read_csv(file, reading, parsing, csv.ConvertOptions(null_values=[]))
         columns = [column.cast(pyarrow.string()) for column in table.columns]
     except pyarrow.ArrowException as error:
         raise ValueError(
             f"it is no table of UTF-8 text with {delimiter!r} between its cells ({str(error)!r:.200}). "
-            f"{_SAVE_AS_CSV} For another delimiter, use Demonstrations.from_table(path, delimiter=...)."
+            f"{_SAVE_AS_CSV} For other marks, use Demonstrations.from_table(path, delimiter=';', decimal=',')."
         ) from None
     names = [column[0].as_py() for column in columns]
     if len(names) == 1 and (others := [mark for mark in _DELIMITERS if mark in names[0]]):
@@ -66,6 +66,10 @@ def _read_csv(file: Any, delimiter: str, decimal: str) -> "Cells":
             f"Demonstrations.from_table(path, delimiter={others[0]!r}), with decimal=',' if a half is written 0,5."
         )
     return Cells(names, [column[1:] for column in columns], first_row=2, decimal=decimal)
+
+
+def _skip_if_blank(row: Any) -> str:
+    return "error" if row.text.strip() else "skip"
 
 
 class Cells:

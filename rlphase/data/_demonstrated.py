@@ -8,6 +8,8 @@ import tensorflow as tf
 
 from rlphase import _stored
 from rlphase._compiled import map_tensors
+from rlphase._types import Array
+from rlphase.data._arrays import rows_of
 from rlphase.data._expert import Shown
 from rlphase.data._minibatch import Arrays
 from rlphase.data._preprocessor import Spec
@@ -31,15 +33,18 @@ def as_transitions(shown: Shown, states: Leaves, terminated: bool) -> Transition
     count = len(shown.episode) - (not shown.episode.has_final and not terminated)
     rows = np.arange(count)
     following = np.minimum(rows + 1, len(shown.leaves[0]) - 1)
-    observed = shown.leaves, shown.masks, states
     return Transitions(
-        np.full(count, _ENV_ID),
-        rows == 0,
-        *map_tensors(lambda column: column[rows], observed),
-        shown.actions[rows],
-        shown.episode.rewards[rows].astype(np.float32),
-        (rows == count - 1) & terminated,
-        *map_tensors(lambda column: column[following], observed),
+        env_ids=np.full(count, _ENV_ID),
+        first=rows == 0,
+        observations=rows_of(shown.leaves, rows),
+        masks=rows_of(shown.masks, rows),
+        states=rows_of(states, rows),
+        actions=shown.actions[rows],
+        rewards=shown.episode.rewards[rows].astype(np.float32),
+        terminated=(rows == count - 1) & terminated,
+        next_observations=rows_of(shown.leaves, following),
+        next_masks=rows_of(shown.masks, following),
+        next_states=rows_of(states, following),
     )
 
 
@@ -60,11 +65,11 @@ class DemonstratedSteps:
         episodes = [
             _head(
                 {
-                    "observations": each.leaves,
+                    "observations": list(each.leaves),
                     "actions": np.asarray(each.actions),
                     "masks": each.masks,
                     "first": np.arange(len(each.episode)) == 0,
-                    "states": own,
+                    "states": list(own),
                 },
                 len(each.episode),
             )
@@ -118,5 +123,5 @@ def _head(columns: _stored.DemonstratedSteps, rows: int) -> _stored.Demonstrated
     return map_tensors(lambda column: np.array(column[:rows]), columns)
 
 
-def _joined(*pieces: np.ndarray | None) -> np.ndarray | None:
+def _joined(*pieces: Array) -> np.ndarray | None:
     return None if pieces[0] is None else np.concatenate(pieces)

@@ -31,7 +31,7 @@ _ENDS = ("terminated", "truncated", "done")
 
 @dataclasses.dataclass(frozen=True)
 class _Steps:
-    """The columns that are used, as arrays. A blank reward or action is 0."""
+    """The columns that are used, as arrays. A blank reward or action is 0, and an empty column is left out."""
 
     observations: Any
     actions: Any
@@ -103,13 +103,13 @@ def _steps(cells: Cells, names: Mapping[str, Any]) -> _Steps:
         _nest(cells, names["action"], has_action) if names["action"] else None,
         has_action,
         cells.numbers(names["reward"], has_action) if has_rewards else None,
-        {end: cells.flags(names[end]) for end in _ENDS if names[end]},
+        {end: cells.flags(names[end]) for end in _ENDS if names[end] and not cells.blank(names[end]).all()},
     )
 
 
 def _rows_by_episode(cells: Cells, names: Mapping[str, Any], steps: _Steps) -> list[np.ndarray]:
     if not names["episode"]:
-        ends = np.any(list(steps.ends.values()), axis=0)
+        ends = np.any([np.zeros(len(cells), bool), *steps.ends.values()], axis=0)
         if steps.actions is not None:  # A row without an action is the final observation of the step above it.
             ends = (ends & np.append(steps.has_action[1:], True)) | ~steps.has_action
         episodes = np.split(np.arange(len(cells)), np.flatnonzero(ends[:-1]) + 1)

@@ -32,7 +32,8 @@ _BIT_GENERATORS = ("PCG64", "PCG64DXSM", "MT19937", "Philox", "SFC64")
 def check_parts(parts: Mapping[str, _stored.Part], saved: Mapping[str, Any], spec: Spec) -> None:
     """A part of the user's own, such as a buffer, has to check for itself."""
     for full_name, part in parts.items():
-        name, snapshot = full_name.removeprefix(LEARNERS), saved.get(full_name)
+        name = full_name.removeprefix(LEARNERS)
+        snapshot: Any = saved.get(full_name)
         if full_name not in saved and name not in _stored.OPTIONAL_PARTS:
             raise Damage(f"it lacks the part {full_name!r}")
         check_schema(snapshot, _BUFFER_SCHEMAS.get(type(part), _SCHEMAS.get(name, Any)), f"its {full_name}")

@@ -36,7 +36,7 @@ def saved(tmp_path):
         "\ufeff" + TABLE.replace("\n", "\r\n"),
         TABLE.upper(),
         TABLE.replace(",", " , "),
-        TABLE.replace("\n3,", "\n,,,,,,\n\n3,"),
+        TABLE.replace("\n3,", "\n,,,,,,\n\n  \n3,"),
         TABLE.replace("\n", ",\n"),
         TABLE.replace("false", "").replace("true", "1"),
         "\n".join(",".join(f'"{cell}"' for cell in line.split(",")) for line in TABLE.splitlines()),
@@ -86,6 +86,11 @@ def test_named_columns_and_a_row_for_the_final_observation(saved):
 def test_done_alone_does_not_tell_a_termination_from_a_time_out(saved):
     shown = Demonstrations.load(saved(TABLE.replace("terminated", "done")))
     assert [(episode.terminated, episode.ended) for episode in shown] == [(None, True), (False, False)]
+
+
+def test_an_empty_column_says_nothing(saved):
+    shown = Demonstrations.load(saved(TABLE.replace("true", "").replace("false", "")))
+    assert [episode.terminated for episode in shown] == [None, None]
 
 
 def test_parquet_with_a_list_in_each_cell(tmp_path):
