@@ -138,7 +138,8 @@ def _learn(agent: Learner, replay: ReplayBuffer, updates: int) -> None:
 
 def _log(agent: Any, options: Options, history: list[Row], bar: Progress) -> None:
     registry = agent.registry
-    row = {"updates": agent.updates} | Means(registry.metrics.drain()).result() | registry.status(agent.steps)
+    row = {"updates": agent.updates} | Means(registry.metrics.drain()).result()
+    row |= registry.learning_rates(agent.steps) | {"skipped_updates": registry.check_optimizers()}
     if options.eval_env is not None:
         row |= metrics_of(evaluate(agent, options.eval_env, options.eval_episodes, seed=agent.seed + 1))
     added: Row = {}

@@ -19,7 +19,7 @@ from rlphase.data._schema import check_rows
 from rlphase.data._transitions import Transitions
 from rlphase.spaces import Leaves
 
-_ENV_ID = -1
+_ENV_ID = -(2**62)
 """No env has it, so a replay never joins a demonstration to one of the agent's own episodes."""
 
 

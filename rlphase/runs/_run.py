@@ -73,16 +73,17 @@ class Options:
 class Run:
     """Logs, evaluates and saves while an agent's loop runs. It draws on none of the agent's generators."""
 
-    def __init__(self, agent: Trainee, options: Options) -> None:
+    def __init__(self, agent: Trainee, options: Options, env_id: str | None = None) -> None:
         if options.eval_env is not None:
             check_env_of(agent, options.eval_env, "eval_env")
-        self._agent, self._options = agent, options
+        self._agent, self._options, self._env_id = agent, options, env_id
         self.history: list[Row] = []
         self._means, self._best = Means(), -math.inf
         self._episodes: collections.deque[Episode] = collections.deque(maxlen=_RECENT_EPISODES)
         self._folder: Folder | None = None
         self._saved: int | None = None
         """The steps of the latest checkpoint."""
+        self._checked_at, self._skipped = -1, 0
         self._signals = HeldSignals(signal.SIGINT, *([signal.SIGTERM] if options.run_dir is not None else []))
         self._eval_every = None if options.eval_env is None else options.eval_every or _EVAL_EVERY
 
@@ -112,7 +113,7 @@ class Run:
             self._saved, run = _resuming.resume(self._agent, folder)
             self._load(run)
             self._best = _resuming.best_return(folder)
-        folder.begin(_resuming.config_of(self._agent), self.history, self._agent.steps)
+        folder.begin(_resuming.config_of(self._agent) | {"env": self._env_id}, self.history, self._agent.steps)
 
     def _count_from_here(self) -> None:
         """Starts the stretch to the next log point. A callback may have moved the agent to other steps."""
@@ -176,7 +177,7 @@ class Run:
         self._means.add(self._take_metrics())
         row = {"steps": agent.steps, "updates": agent.updates, **_about("train", self._episodes), "loss": math.nan}
         row |= Means(self._means.drain()).result() | agent.policy.metrics(agent.steps)
-        row |= agent.registry.status(agent.steps)
+        row |= agent.registry.learning_rates(agent.steps) | {"skipped_updates": self._skipped_updates()}
         row["steps_per_second"] = (agent.steps - self._logged) / max(time.monotonic() - self._logged_at, 1e-9)
         added: Row = {}
         try:
@@ -189,6 +190,12 @@ class Run:
             self._progress.log(self.history[-1], [*added, *(f"info/{key}" for key in self._options.log_info)])
             if self._folder is not None:
                 self._folder.log(self.history)
+
+    def _skipped_updates(self) -> int:
+        """The optimizers are asked only after an update, since many fast envs reach a log point every few steps."""
+        if self._agent.updates != self._checked_at or self._agent.steps >= self.end:
+            self._checked_at, self._skipped = self._agent.updates, self._agent.registry.check_optimizers()
+        return self._skipped
 
     def _evaluate(self) -> Row:
         agent, options = self._agent, self._options
