@@ -178,6 +178,7 @@ def example(name):
 CLASSES = vars(rlphase) | example("a2c") | example("pqn")
 AGENTS = [name for name, kind in CLASSES.items() if isinstance(kind, type) and rlphase.Agent in kind.__mro__[1:]]
 """The library's, and the two that the examples make of its public parts."""
+IMITATORS = ("GAIL", "AIRL")
 ROUNDS = {"PPO": ON_POLICY, "TRPO": ON_POLICY, "PQN": ON_POLICY, "A2C": {"train_every": 16}}
 
 
@@ -188,15 +189,15 @@ def env_for(name):
 def small(name, env=None, *, seed=0, mode="eager", torso=tricky, settings=None, **arguments):
     """Any agent, with settings that make it learn within a few dozen steps."""
     env = env or env_for(name)
-    if name == "GAIL":
+    if name in IMITATORS:
         learner = arguments.pop("learner", None) or small("PPO", env, seed=seed, mode=mode, torso=torso)
         env.action_space.seed(0)
         shown = arguments.pop("shown", None) or rlphase.Demonstrations.record(
             lambda _: env.action_space.sample(), env, 3, seed=0
         )
-        config = rlphase.GAILConfig(
+        config = CLASSES[f"{name}Config"](
             **{"batch_size": 4, "updates_per_train": 1, "train_every": 16, "compile": mode, **(settings or {})}
         )
-        return rlphase.GAIL(learner, shown, torso=torso, config=config, **arguments)
+        return CLASSES[name](learner, shown, torso=torso, config=config, **arguments)
     config = CLASSES[f"{name}Config"](**{**ROUNDS.get(name, OFF_POLICY), "compile": mode, **(settings or {})})
     return CLASSES[name](env.observation_space, env.action_space, torso=torso, config=config, seed=seed, **arguments)

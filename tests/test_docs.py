@@ -1,6 +1,7 @@
 """The code in the docs and the examples runs, with training cut short."""
 
 import dataclasses
+import functools
 import re
 import runpy
 import sys
@@ -21,7 +22,7 @@ EXAMPLES += [["sac", "--variant", name] for name in ("crossq", "td3")]
 @pytest.fixture(autouse=True)
 def brief(monkeypatch, tmp_path):
     """Agents run eagerly, train for 24 steps with a few small updates, and play short evaluations."""
-    train, start, evaluate = Agent.train, Agent.__init__, rlphase.evaluate
+    train, train_offline, start, evaluate = Agent.train, Agent.train_offline, Agent.__init__, rlphase.evaluate
     small = {
         "compile": "eager",
         "warmup_steps": 8,
@@ -41,6 +42,10 @@ def brief(monkeypatch, tmp_path):
         Agent, "train", lambda self, env, steps, **options: train(self, env, 24, **options | {"eval_episodes": 1})
     )
     monkeypatch.setattr(rlphase, "evaluate", lambda agent, env, **options: evaluate(agent, env, 1, max_episode_steps=5))
+    monkeypatch.setattr(
+        Agent, "train_offline", lambda self, shown, updates, **options: train_offline(self, shown, 2, **options)
+    )
+    monkeypatch.setattr(rlphase, "clone_behavior", functools.partial(rlphase.clone_behavior, updates=2))
     monkeypatch.chdir(tmp_path)
 
 

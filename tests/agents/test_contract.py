@@ -13,6 +13,7 @@ import rlphase
 from rlphase import EVAL, EXPLORE, TRAIN, Phases
 from tests.kit import (
     AGENTS,
+    IMITATORS,
     TORQUE,
     TWO,
     VECTOR,
@@ -165,10 +166,11 @@ DROQ = {"phases": Phases(target=EXPLORE, critic_in_actor_loss=EXPLORE)}
         ("PPO", {"batch_size": 16}, {"critic": [(EVAL, 16), (EVAL, 16), (TRAIN, 16)]}),
         ("TRPO", {"batch_size": 16}, {"critic": [(EVAL, 16), (EVAL, 16), (TRAIN, 16)]}),
         ("GAIL", {}, {"discriminator": [(TRAIN, 8), (EVAL, 16)]}),
+        ("AIRL", {}, {"reward": [(TRAIN, 8), (EVAL, 16)], "shaping": [(TRAIN, 16), (EVAL, 32)]}),
     ],
 )
 def test_each_pass_of_an_update_runs_in_the_phase_of_the_table(name, settings, expected, capsys):
-    if name not in ("PPO", "TRPO", "GAIL"):
+    if name not in ("PPO", "TRPO", *IMITATORS):
         settings = {"warmup_steps": 12, **settings}
     agent = small(name, torso=lambda: [Recorder(), layers.Dense(4)], settings=settings)
     observation = np.ones(3, np.float32)
@@ -215,7 +217,7 @@ def test_bad_input_is_named_and_leaves_the_agent_usable(name):
         (ValueError, "action space of env", Wander(VECTOR, spaces.Box(-9, 9, (1,)))),
         (TypeError, "old `gym`", old),
         (TypeError, "gymnasium.make", "CartPole-v1"),
-        *[(ValueError, "reward is nan", gym.wrappers.TransformReward(env, lambda _: np.nan))] * (name != "GAIL"),
+        *[(ValueError, "reward is nan", gym.wrappers.TransformReward(env, lambda _: np.nan))] * (name not in IMITATORS),
         (ValueError, "observation holds NaN", gym.wrappers.TransformObservation(env, lambda x: x * np.nan, VECTOR)),
         (KeyboardInterrupt, None, Interrupted(env)),
     ]:

@@ -9,11 +9,15 @@ from gymnasium import spaces
 import rlphase
 from rlphase import Demonstrations
 from rlphase._defaults import Defaults
+from rlphase.agents._absorbing import AbsorbingState
 from rlphase.data._normalizer import Normalizer
+from rlphase.data._past_steps import PastSteps
+from rlphase.data._preprocessor import Preprocessor
+from rlphase.data._transitions import Steps
 from rlphase.envs._checks import step_limit
 from rlphase.optimizers import Adam
 from rlphase.spaces import Observations
-from tests.kit import AGENTS, TWO, Wander, agent_values, env_for, everything, identical, layers, small
+from tests.kit import AGENTS, IMITATORS, TWO, Wander, agent_values, env_for, everything, identical, layers, small
 
 pytestmark = pytest.mark.filterwarnings("ignore:Dropout and noise in the actor")
 X = np.random.default_rng(0).normal(size=(5, 3)).astype(np.float32)
@@ -23,7 +27,7 @@ def plain():
     return layers.Dense(4)
 
 
-@pytest.mark.parametrize("name", [name for name in AGENTS if name != "GAIL"])
+@pytest.mark.parametrize("name", [name for name in AGENTS if name not in IMITATORS])
 def test_no_learner_learns_from_the_envs_reward(name):
     results = []
     for scale in (0.0, 100.0, np.nan):
@@ -83,7 +87,7 @@ def test_the_discriminator_standardises_by_the_learners_observations():
 
 def test_the_absorbing_state_is_judged_by_a_smoothed_rate_of_terminations():
     shown = Demonstrations.from_arrays([X[:3]], [[0, 1]], terminated=[True])
-    agent = small("GAIL", learner=small("PPO", torso=plain), shown=shown, torso=plain)
+    agent = small("GAIL", learner=small("PPO", torso=plain), shown=shown, torso=plain, settings={"past_share": 0.0})
     for terminations, rate in ((4, 0.25), (0, 0.9 * 0.25)):
         for step in range(16):
             agent.observe(X[0], 0, 0.0, X[1], terminated=step < terminations)
@@ -154,3 +158,27 @@ def test_the_step_limit_is_found_inside_a_vector_env(vector):
 def test_bytes_are_standardised_unless_they_are_an_image():
     space = spaces.Tuple([spaces.Box(0, 255, (128,), np.uint8), spaces.Box(0, 255, (8, 8), np.uint8)])
     assert list(Normalizer(Observations(space), True, Defaults()).moments) == [0]
+
+
+@pytest.mark.parametrize(
+    ("expert_rates", "own_rate", "logit"),
+    [
+        ((0.0, 0.02), 0.01, -3.0),  # Any ending may be a clip's, so ending is worth as much as going on.
+        ((0.0, 0.02), 0.04, -3.0 + np.log(0.0201 / 0.0401)),  # But the expert ends less often than this.
+        ((0.01, 0.02), 0.0, -1.5 + np.log(0.0101 / 0.0001)),
+    ],
+)
+def test_unknown_endings_are_neither_sought_nor_avoided(expert_rates, own_rate, logit):
+    absorbing = AbsorbingState(1e-4)
+    absorbing.judge(expert_rates, own_rate, usual_logit=lambda: -3.0)
+    assert absorbing.logit == pytest.approx(logit)
+
+
+def test_the_nth_burst_has_a_part_of_one_nth_in_the_past_steps():
+    past, generator = PastSteps(Preprocessor(spaces.Discrete(4), TWO), 0.5), np.random.default_rng(0)
+    for burst in range(3):
+        seen = [np.full(4000, burst)]
+        mixed = past.mixed_into(Steps(seen, np.zeros(4000, np.int32), seen, seen[0] == 0), generator)
+    # The parts are 6, 3 and 2 in 11, and they replace half of the latest steps.
+    assert np.bincount(mixed.observations[0]) / 4000 == pytest.approx([3 / 11, 1.5 / 11, 6.5 / 11], abs=0.02)
+    assert past.mixed_termination_rate(0.0) == pytest.approx(3 / 11, abs=0.01)

@@ -69,7 +69,7 @@ def test_every_agent_trains_a_large_embedding_without_one_hots(name, no_wide_one
     agent = small(name, env, torso=lambda: [layers.Embedding(50_000, 2, name="table")], settings=settings)
     tables = [unwrap(net, name="table").embeddings for key, net in agent.networks.items() if "target" not in key]
     before = values(tables)
-    agent.train(env, 16 if name in ("GAIL", "A2C") else 12, progress=False)
+    agent.train(env, 16 if name in ("GAIL", "AIRL", "A2C") else 12, progress=False)
     moved = [np.flatnonzero((old != new).any(axis=1)) for old, new in zip(before, values(tables))]
     assert all(len(rows) and rows.min() > 1 for rows in moved)
 
