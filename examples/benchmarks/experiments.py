@@ -11,7 +11,6 @@ from pathlib import Path
 import a2c
 import categorical_dqn
 import common
-import distributed_dqn
 import dqn
 import functional_model
 import gail
@@ -54,13 +53,6 @@ class Experiment:
         return {}
 
 
-class OnWorkers(Experiment):
-    """The example that trains on two Ray workers, each with `envs` envs."""
-
-    def train(self, seed, **options):
-        return distributed_dqn.train(self.env, self.steps, seed, envs=self.envs, **options)
-
-
 class Imitation(Experiment):
     """Trains with the env's reward set to zero, and scores from 0 for a random policy to 1 for the expert."""
 
@@ -82,13 +74,6 @@ class Imitation(Experiment):
         }
 
 
-class Control(Imitation):
-    """The learner alone, on a reward of 1 at every step: what could be had without looking at the expert."""
-
-    def make_training_env(self):
-        return gym.wrappers.TransformReward(self.make_env(self.env), lambda _: 1.0)
-
-
 def demonstrations(env_id, seed):
     if env_id == ACROBOT:
         return gail.record(env_id, seed)
@@ -105,7 +90,6 @@ def imitating(make_learner):
 
 in_train = Phases(act=TRAIN, next_action=TRAIN, target=TRAIN, loss=TRAIN)
 always_training = functools.partial(functional_model.make_agent, phases=in_train)
-gail_ppo = imitating(default(rlphase.PPO))
 hidden = {"make_env": recurrent_dqn.make_env, "envs": 8}
 
 EXPERIMENTS = {
@@ -135,17 +119,10 @@ EXPERIMENTS = {
     "rainbow/Breakout": Experiment(
         rainbow.make_agent, "MinAtar/Breakout-v1", 400_000, envs=8, seeds=1, make_env=rainbow.make_env
     ),
-    "workers/CartPole": OnWorkers(None, CARTPOLE, 60_000, envs=8),
     "memory/recurrent": Experiment(recurrent_dqn.make_agent, CARTPOLE, 40_000, **hidden),
     "memory/none": Experiment(functools.partial(recurrent_dqn.make_agent, memory=False), CARTPOLE, 40_000, **hidden),
     "batchnorm/phases": Experiment(functional_model.make_agent, CARTPOLE, 50_000, envs=8),
     "batchnorm/always-train": Experiment(always_training, CARTPOLE, 50_000, envs=8),
-    "gail/CartPole": Imitation(gail_ppo, CARTPOLE, 200_000, envs=16),
-    "constant-reward/CartPole": Control(default(rlphase.PPO), CARTPOLE, 200_000, envs=16),
-    "gail/Pendulum": Imitation(gail_ppo, PENDULUM, 300_000, envs=16),
-    "constant-reward/Pendulum": Control(default(rlphase.PPO), PENDULUM, 300_000, envs=16),
-    "gail/Acrobot": Imitation(gail_ppo, ACROBOT, 100_000, envs=16),
-    "constant-reward/Acrobot": Control(default(rlphase.PPO), ACROBOT, 100_000, envs=16),
     "gail-trpo/Acrobot": Imitation(imitating(default(rlphase.TRPO)), ACROBOT, 100_000, envs=16),
     "gail-dqn/Acrobot": Imitation(imitating(default(rlphase.DQN)), ACROBOT, 50_000, envs=16),
     "gail-sac/Pendulum": Imitation(imitating(tuned.imitating_sac), PENDULUM, 50_000, envs=8),
