@@ -4,7 +4,7 @@ docs/formats.md describes them, and runs/_format_1.py maps the keys of format 1 
 against these annotations before it is restored.
 """
 
-from typing import Annotated, Any, NotRequired, Protocol, TypeAlias, TypedDict
+from typing import Annotated, Any, Protocol, TypeAlias, TypedDict
 
 import numpy as np
 
@@ -105,7 +105,7 @@ class Moments(TypedDict):
 class Preprocessor(TypedDict):
     masked: bool
     moments: list[Moments]
-    frozen: NotRequired[bool]
+    frozen: bool
 
 
 class ReplayBuffer(TypedDict):
@@ -190,7 +190,3 @@ class Rehearsal(TypedDict):
     sequence_length: Annotated[int, range(1, 2**20)]
     steps: DemonstratedSteps
     optimizer: list[np.ndarray]
-
-
-OPTIONAL_PARTS = ("past steps", "rehearsal")
-"""Earlier files lack them, which stands for None."""

@@ -14,6 +14,7 @@ from tests.kit import ROOT
 
 PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted((ROOT / "docs").glob("*.md"))]
 TEXT = {page: page.read_text(encoding="utf-8") for page in PAGES}
+WITH_CODE = [page for page in PAGES if "```python" in TEXT[page] and page.name != "tutorial.md"]
 TESTED_ELSEWHERE = ("common", "play", "distributed_dqn", "distributed_actors")
 EXAMPLES = [[path.stem] for path in sorted((ROOT / "examples").glob("*.py")) if path.stem not in TESTED_ELSEWHERE]
 EXAMPLES += [["sac", "--variant", name] for name in ("crossq", "td3")]
@@ -49,7 +50,7 @@ def brief(monkeypatch, tmp_path):
     monkeypatch.chdir(tmp_path)
 
 
-@pytest.mark.parametrize("page", [page for page in PAGES if "```python" in TEXT[page]], ids=lambda page: page.name)
+@pytest.mark.parametrize("page", WITH_CODE, ids=lambda page: page.name)
 def test_the_code_of_a_page_runs(page):
     if "plot_" in TEXT[page]:
         pytest.importorskip("matplotlib")

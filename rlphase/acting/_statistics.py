@@ -28,6 +28,7 @@ class Statistics:
 
     def __init__(self, envs: int) -> None:
         self.totals, self.lengths = np.zeros(envs), np.zeros(envs, np.int64)
+        self._ones = np.ones(envs, np.int64)  # Adding a Python number takes twice as long.
         self.episodes: list[Episode] = []
         self.info_keys: Sequence[str] = ()
         self._infos: list[tuple[str, float, float]] = []
@@ -36,7 +37,7 @@ class Statistics:
 
     def add(self, step: EnvStep) -> None:
         self.totals += step.rewards
-        self.lengths += 1
+        self.lengths += self._ones
         if step.spent is not None:
             self.totals[step.spent] = self.lengths[step.spent] = 0
         for key in self.info_keys:

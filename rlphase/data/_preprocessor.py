@@ -78,7 +78,7 @@ class Preprocessor:
     def load(self, snapshot: _stored.Preprocessor) -> None:
         self.masked = snapshot["masked"]
         self.normalizer.load(snapshot["moments"])
-        self.normalizer.frozen = snapshot.get("frozen", False)
+        self.normalizer.frozen = snapshot["frozen"]
 
 
 @dataclasses.dataclass(frozen=True, eq=False)

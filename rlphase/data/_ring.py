@@ -31,7 +31,7 @@ class _Placement(NamedTuple):
     joins: list[tuple[int, int]]
     """The final observation of an episode, and the first of the next."""
     completed: list[int]
-    """The rows that now have a whole window after them."""
+    """For sequences, the rows that now have a whole window after them."""
 
 
 class Ring:
@@ -118,6 +118,7 @@ class Ring:
         placement = befores, afters, openings, joins, completed = _Placement([], [], [], [], [])
         chains, window, reach = self._chains, self.window, self.capacity - 2
         written = oldest = self._written
+        has_sequences = window > 2
         for index in range(start, len(env_ids)):
             if written - oldest > reach:
                 break
@@ -133,13 +134,13 @@ class Ring:
                     joins.append((chain[-1], written))
                 chain.append(written)
                 written += 1
-                if len(chain) >= window:
+                if has_sequences and len(chain) >= window:
                     completed.append(chain[-window])
             befores.append(chain[-1])
             afters.append(written)
             chain.append(written)
             written += 1
-            if len(chain) >= window:
+            if has_sequences and len(chain) >= window:
                 completed.append(chain[-window])
         self._written = written
         return placement
@@ -150,9 +151,10 @@ class Ring:
     def _write(self, transitions: Transitions, placement: _Placement) -> None:
         befores, afters = self._rows([placement.befores, placement.afters])
         if placement.openings:
-            opening = transitions.take(np.array(placement.openings))
-            rows = befores[placement.openings]
-            self._write_rows(rows, opening.observations, opening.masks, opening.states, self.capacity)
+            openings = np.array(placement.openings)
+            observations, states = ([x[openings] for x in xs] for xs in (transitions.observations, transitions.states))
+            masks = None if transitions.masks is None else transitions.masks[openings]
+            self._write_rows(befores[openings], observations, masks, states, self.capacity)
         self._write_rows(
             afters, transitions.next_observations, transitions.next_masks, transitions.next_states, befores
         )

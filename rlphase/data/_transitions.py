@@ -47,9 +47,16 @@ class Transitions(NamedTuple):
 
     def take(self, rows: slice | np.ndarray) -> "Transitions":
         """Some of the steps, by slice, indices or booleans."""
+        if isinstance(rows, np.ndarray) and rows.dtype == bool:
+            rows = np.flatnonzero(rows)
+
+        def of_array(array: np.ndarray) -> np.ndarray:
+            return array[rows] if isinstance(rows, slice) else array.take(rows, axis=0)  # Faster than indexing.
 
         def of(field: Any) -> Any:
-            return [leaf[rows] for leaf in field] if isinstance(field, list) else None if field is None else field[rows]
+            if field is None:
+                return None
+            return list(map(of_array, field)) if isinstance(field, list) else of_array(field)
 
         return Transitions(*map(of, self))
 

@@ -42,6 +42,7 @@ def _parts_of_gail(parts: dict[str, Any]) -> dict[str, Any]:
         **{LEARNERS + name: part for name, part in learners.items()},
         **_shared_parts(parts, parts["discriminator_normalizer"]),
         "bursts": discriminator["bursts"],
+        "past steps": None,
         "absorbing state": _stored.AbsorbingState(
             termination_rate=discriminator["termination_rate"], logit=discriminator["absorbing_logit"]
         ),
@@ -51,7 +52,9 @@ def _parts_of_gail(parts: dict[str, Any]) -> dict[str, Any]:
 def _shared_parts(parts: dict[str, Any], normalizer: list[dict[str, Any]]) -> dict[str, Any]:
     agent = parts["agent"]
     return {
-        "preprocessor": _stored.Preprocessor(masked=parts["policy"]["masked"], moments=list(map(_moments, normalizer))),
+        "preprocessor": _stored.Preprocessor(
+            masked=parts["policy"]["masked"], moments=list(map(_moments, normalizer)), frozen=False
+        ),
         "randomness": _stored.Randomness(
             seed=agent["seed"], training=parts["generator"], acting=parts["act generator"]
         ),
@@ -62,9 +65,13 @@ def _shared_parts(parts: dict[str, Any], normalizer: list[dict[str, Any]]) -> di
 
 def _parts_of_a_learner(parts: dict[str, Any]) -> dict[str, Any]:
     clock = _stored.Clock(steps=parts["agent"]["steps"], updates=parts["agent"]["updates"])
+    return {"clock": clock, "buffer": _buffer(parts), "rehearsal": None}
+
+
+def _buffer(parts: dict[str, Any]) -> _stored.ReplayBuffer | _stored.RolloutBuffer:
     if "due" in parts:
-        return {"clock": clock, "buffer": _stored.ReplayBuffer(updates_due=parts["due"]["owed"])}
-    return {"clock": clock, "buffer": _stored.RolloutBuffer(return_moments=_moments(parts["reward normalizer"]))}
+        return _stored.ReplayBuffer(updates_due=parts["due"]["owed"])
+    return _stored.RolloutBuffer(return_moments=_moments(parts["reward normalizer"]))
 
 
 def _moments(moments: dict[str, Any]) -> _stored.Moments:

@@ -152,7 +152,7 @@ def _load(parts: Mapping[str, _stored.Part], saved: Mapping[str, Any], buffer: B
     own_contents = copy.deepcopy(buffer.contents()) if buffer is not None and may_fail else None
     try:
         for name in before:
-            parts[name].load(saved.get(name))
+            parts[name].load(saved[name])
         if buffer is not None:
             buffer.load_contents(contents)
     except BaseException:

@@ -20,6 +20,7 @@ from rlphase._types import Env, Row
 from rlphase.acting._statistics import Episode
 from rlphase.envs._checks import is_vector
 from rlphase.envs._playing import check_env_of
+from rlphase.optimizers._optimizer import IDLE_UPDATES
 from rlphase.runs import _checkpoints, _resuming
 from rlphase.runs._evaluation import evaluate, metrics_of
 from rlphase.runs._folder import Folder, opened
@@ -83,7 +84,8 @@ class Run:
         self._folder: Folder | None = None
         self._saved: int | None = None
         """The steps of the latest checkpoint."""
-        self._checked_at, self._skipped = -1, 0
+        self._checked_at: int | None = None
+        self._skipped = 0
         self._signals = HeldSignals(signal.SIGINT, *([signal.SIGTERM] if options.run_dir is not None else []))
         self._eval_every = None if options.eval_env is None else options.eval_every or _EVAL_EVERY
 
@@ -176,8 +178,9 @@ class Run:
         agent = self._agent
         self._means.add(self._take_metrics())
         row = {"steps": agent.steps, "updates": agent.updates, **_about("train", self._episodes), "loss": math.nan}
-        row |= Means(self._means.drain()).result() | agent.policy.metrics(agent.steps)
-        row |= agent.registry.learning_rates(agent.steps) | {"skipped_updates": self._skipped_updates()}
+        means = Means(self._means.drain()).result()
+        row |= means | agent.policy.metrics(agent.steps)
+        row |= agent.registry.learning_rates(agent.steps) | {"skipped_updates": self._skipped_updates(means)}
         row["steps_per_second"] = (agent.steps - self._logged) / max(time.monotonic() - self._logged_at, 1e-9)
         added: Row = {}
         try:
@@ -191,9 +194,13 @@ class Run:
             if self._folder is not None:
                 self._folder.log(self.history)
 
-    def _skipped_updates(self) -> int:
-        """The optimizers are asked only after an update, since many fast envs reach a log point every few steps."""
-        if self._agent.updates != self._checked_at or self._agent.steps >= self.end:
+    def _skipped_updates(self, means: Row) -> int:
+        """Many fast envs reach a log point every few steps, so the optimizers are not asked at each of them.
+
+        A skipped step shows as a metric that is not finite.
+        """
+        is_recent = self._checked_at is not None and 0 <= self._agent.updates - self._checked_at < IDLE_UPDATES
+        if not is_recent or not math.isfinite(sum(means.values())) or self._agent.steps >= self.end:
             self._checked_at, self._skipped = self._agent.updates, self._agent.registry.check_optimizers()
         return self._skipped
 

@@ -32,10 +32,9 @@ _BIT_GENERATORS = ("PCG64", "PCG64DXSM", "MT19937", "Philox", "SFC64")
 def check_parts(parts: Mapping[str, _stored.Part], saved: Mapping[str, Any], spec: Spec) -> None:
     """A part of the user's own, such as a buffer, has to check for itself."""
     for full_name, part in parts.items():
-        name = full_name.removeprefix(LEARNERS)
-        snapshot: Any = saved.get(full_name)
-        if full_name not in saved and name not in _stored.OPTIONAL_PARTS:
+        if full_name not in saved:
             raise Damage(f"it lacks the part {full_name!r}")
+        name, snapshot = full_name.removeprefix(LEARNERS), saved[full_name]
         check_schema(snapshot, _BUFFER_SCHEMAS.get(type(part), _SCHEMAS.get(name, Any)), f"its {full_name}")
         if name == "preprocessor" or type(part) is RolloutBuffer:
             own = [(leaf.shape, leaf.dtype) for leaf in _arrays(part.snapshot())]

@@ -31,7 +31,7 @@ OFF_POLICY = COMMON | {
 }  # fmt: skip
 DQN = OFF_POLICY | {
     "epsilon": 0.3, "double": True, "dueling": True, "noisy": False, "prioritized": False, "frame_stack": 1,
-    "sequence_length": 2, "burn_in": 1,
+    "sequence_length": 2, "burn_in": 1, "cut_returns": False,
 }  # fmt: skip
 ON_POLICY = COMMON | {
     "gae_lambda": 0.8, "train_every": 8, "epochs": 1, "entropy_weight": 0.01, "normalize_rewards": True,

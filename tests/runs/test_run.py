@@ -2,6 +2,7 @@ import csv
 import json
 import os
 import pty
+import select
 import signal
 import subprocess
 import sys
@@ -84,7 +85,9 @@ def test_a_terminal_gets_a_bar(monkeypatch):
         monkeypatch.setattr(sys, "stderr", stream)
         plain().train(Counting(3), 6)
         monkeypatch.undo()
-        shown = os.read(screen, 100_000).decode(errors="replace")
+        shown = ""
+        while select.select([screen], [], [], 0.5)[0]:
+            shown += os.read(screen, 100_000).decode(errors="replace")
     os.close(screen)
     assert "━" in shown and "steps/s" in shown
 
