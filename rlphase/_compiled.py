@@ -4,7 +4,7 @@ import contextlib
 import contextvars
 import re
 import warnings
-from collections.abc import Callable, Hashable, Iterable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any, TypeAlias, TypeVar
 
 import numpy as np
@@ -90,7 +90,7 @@ class Compiler:
             return _trace(flat, specs, xla=self.mode != "graph"), self.mode != "graph"
         xla = not self._expects_convolutions
         trace = _trace(flat, specs, xla=xla, fusing=not xla)
-        self._expects_convolutions = has_convolution(trace)
+        self._expects_convolutions = has_slow_convolution(trace)
         if self._expects_convolutions == xla:
             xla = not xla
             trace = _trace(flat, specs, xla=xla, fusing=not xla)
@@ -142,11 +142,22 @@ def fused(compute: Callable[[], Result]) -> Result:
     return tf.function(compute, autograph=False, jit_compile=True)()
 
 
-def has_convolution(trace: Any) -> bool:
-    """Whether a concrete function holds a convolution of any kind, or its gradient, at any depth."""
-    graph = trace.graph.as_graph_def()
-    bodies: Iterable[Any] = (graph.node, *(function.node_def for function in graph.library.function))
-    return any(_CONVOLUTION.fullmatch(node.op) for nodes in bodies for node in nodes)
+def has_slow_convolution(trace: Any) -> bool:
+    """Whether a concrete function holds a convolution other than a plain one outside any loop, branch or call."""
+    inner = [node for function in trace.graph.as_graph_def().library.function for node in function.node_def]
+    if any(_CONVOLUTION.fullmatch(node.op) for node in inner):
+        return True
+    return not all(_is_plain(op) for op in trace.graph.get_operations() if _CONVOLUTION.fullmatch(op.type))
+
+
+def _is_plain(convolution: tf.Operation) -> bool:
+    """Whether it is two-dimensional with no groups or dilation, or the gradient of one that is judged by itself."""
+    if convolution.type != "Conv2D":
+        return convolution.type.startswith("Conv2DBackprop") and "gradient_tape" in convolution.name
+    images, kernel = convolution.inputs
+    is_dilated = images.op.type == "SpaceToBatchND" or max(convolution.get_attr("dilations")) > 1
+    is_usual = convolution.get_attr("data_format") == b"NHWC" and images.dtype == tf.float32
+    return is_usual and not is_dilated and images.shape[1] != 1 and images.shape[3] == kernel.shape[2]
 
 
 def repeat(count: int | tf.Tensor, body: Callable[[tf.Tensor], object]) -> None:

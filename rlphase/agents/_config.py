@@ -26,7 +26,7 @@ class Config:
     phases: Phases | None = None
     """The phase of each forward pass. What is left None, the agent chooses."""
     compile: str = "auto"
-    """"xla", "graph" or "eager". "auto" is XLA, but graph mode for convolutions on a CPU and where XLA fails."""
+    """"xla", "graph" or "eager". "auto" is XLA, but graph mode where XLA fails or is slow at convolutions."""
     act_with: str = "auto"
     """"numpy" or "tensorflow". "auto" is NumPy, which is faster, for a small network whose ops it can run."""
     normalize_observations: bool = False

@@ -241,7 +241,7 @@ def test_auto_keeps_convolutions_out_of_xla_and_all_else_in(name, torso, argumen
     run, direct_call = [], _stack.direct_call
 
     def noting(trace, *, inline):
-        run.append((_compiled.has_convolution(trace), inline))
+        run.append((_compiled.has_slow_convolution(trace), inline))
         return direct_call(trace, inline=inline)
 
     monkeypatch.setattr(_stack, "direct_call", noting)
@@ -251,3 +251,22 @@ def test_auto_keeps_convolutions_out_of_xla_and_all_else_in(name, torso, argumen
     assert np.isfinite(agent.train(env, 16, progress=False)[-1]["loss"])
     dense = name == "DQN" and not arguments
     assert set(run) == {(not dense, dense)}
+
+
+@pytest.mark.parametrize(
+    ("layer", "settings", "in_xla"),
+    [
+        (lambda: layers.Conv2D(2, 3), {}, True),
+        (lambda: layers.Conv2D(2, 3), {"updates_per_train": 2}, False),
+        (lambda: layers.Conv2D(2, 3, dilation_rate=2), {}, False),
+        (lambda: layers.Conv2DTranspose(2, 3), {}, False),
+    ],
+)
+def test_only_a_plain_convolution_outside_a_loop_is_learned_in_xla(layer, settings, in_xla, monkeypatch):
+    modes, direct_call = [], _stack.direct_call
+    monkeypatch.setattr(
+        _stack, "direct_call", lambda trace, inline: modes.append(inline) or direct_call(trace, inline=inline)
+    )
+    env = Wander(spaces.Box(0, 1, (6, 6, 2)))
+    small("DQN", env, mode="auto", torso=layer, settings=settings | {"epsilon": 1.0}).train(env, 12, progress=False)
+    assert modes == [in_xla]
