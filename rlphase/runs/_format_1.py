@@ -129,6 +129,7 @@ def _transitions(waiting: dict[str, Any] | None) -> dict[str, Any] | None:
         "next_observations": next_observations,
         "next_masks": next_masks,
         "next_states": waiting["next_state"],
+        "random": None,
     }
 
 

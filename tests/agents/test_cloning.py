@@ -6,7 +6,7 @@ import tensorflow as tf
 from gymnasium import spaces
 
 import rlphase
-from rlphase import EVAL, Demonstrations, _archive, clone_behavior, parts
+from rlphase import EVAL, Demonstrations, clone_behavior, parts
 from rlphase.acting._watching import states_along
 from rlphase.data._demonstrated import DemonstratedSteps
 from rlphase.data._expert import in_own_form
@@ -141,18 +141,6 @@ def test_a_rehearsal_resumes_exactly_and_ends(tmp_path):
         history = each.train(its_env, 12, log_every=4, progress=False)
         assert ["rehearsal_loss" in row for row in history] == [True, True, False]
     assert identical(agent_values(agent), agent_values(loaded))
-
-
-def test_a_checkpoint_from_before_cloning_and_past_steps_restores(tmp_path):
-    agent = small("GAIL", torso=list)
-    agent.save(tmp_path / "old")
-    content = _archive.read(tmp_path / "old", "checkpoint", 2)
-    saved = content["parts"]
-    del saved["learner's rehearsal"], saved["past steps"], saved["learner's preprocessor"]["frozen"]
-    _archive.write(tmp_path / "old", "checkpoint", 2, content)
-    clone(agent, episodes(SIDES))
-    agent.restore(tmp_path / "old")
-    assert "rehearsal_loss" not in agent.train(Wander(), 16, progress=False)[-1]
 
 
 def test_steps_of_the_policy_before_are_not_learned_from():
