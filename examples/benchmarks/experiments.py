@@ -26,7 +26,7 @@ import rlphase
 from rlphase import TRAIN, Phases
 
 CARTPOLE, ACROBOT, PENDULUM = "CartPole-v1", "Acrobot-v1", "Pendulum-v1"
-MOUNTAIN_CAR, LANDER = "MountainCar-v0", "LunarLander-v3"
+MOUNTAIN_CAR, LANDER, HOPPER = "MountainCar-v0", "LunarLander-v3", "Hopper-v5"
 
 
 @dataclasses.dataclass(frozen=True)
@@ -90,6 +90,7 @@ def imitating(make_learner):
 
 in_train = Phases(act=TRAIN, next_action=TRAIN, target=TRAIN, loss=TRAIN)
 always_training = functools.partial(functional_model.make_agent, phases=in_train)
+long_run = {"seeds": 3, "episodes": 20}
 hidden = {"make_env": recurrent_dqn.make_env, "envs": 8}
 
 EXPERIMENTS = {
@@ -107,6 +108,7 @@ EXPERIMENTS = {
     "ppo/MountainCar": Experiment(tuned.ppo, MOUNTAIN_CAR, 1_000_000, envs=16, published="-110"),
     "ppo/LunarLander": Experiment(tuned.ppo, LANDER, 600_000, envs=16, published="242"),
     "ppo/Pendulum": Experiment(ppo.make_agent, PENDULUM, 200_000, envs=8, published="-172"),
+    "ppo/Hopper": Experiment(tuned.ppo, HOPPER, 1_000_000, envs=8, published="2383", **long_run),
     "trpo/CartPole": Experiment(default(rlphase.TRPO), CARTPOLE, 100_000, envs=8),
     "trpo/Acrobot": Experiment(default(rlphase.TRPO), ACROBOT, 200_000, envs=16),
     "a2c/CartPole": Experiment(default(a2c.A2C), CARTPOLE, 150_000, envs=16),
@@ -115,9 +117,10 @@ EXPERIMENTS = {
     "td3/Pendulum": Experiment(sac.td3, PENDULUM, 20_000),
     "crossq/Pendulum": Experiment(sac.crossq, PENDULUM, 10_000),
     "droq/Pendulum": Experiment(sac.droq, PENDULUM, 5000),
+    "sac/Hopper": Experiment(tuned.hopper_sac, HOPPER, 200_000, envs=4, published="2310", **long_run),
     "sac/HalfCheetah": Experiment(tuned.cheetah_sac, "HalfCheetah-v5", 200_000, envs=4, seeds=1, episodes=10),
     "rainbow/Breakout": Experiment(
-        rainbow.make_agent, "MinAtar/Breakout-v1", 400_000, envs=8, seeds=1, make_env=rainbow.make_env
+        rainbow.make_agent, "MinAtar/Breakout-v1", 400_000, envs=8, seeds=3, make_env=rainbow.make_env
     ),
     "memory/recurrent": Experiment(recurrent_dqn.make_agent, CARTPOLE, 40_000, **hidden),
     "memory/none": Experiment(functools.partial(recurrent_dqn.make_agent, memory=False), CARTPOLE, 40_000, **hidden),

@@ -50,6 +50,8 @@ PPO = {
         "discount": 0.999,
         "entropy_weight": 0.01,
     },
+    # The settings behind CleanRL's published figure, but for a batch twice as large.
+    "Hopper-v5": {"rate": Linear(3e-4, 0.0, 1_000_000), "normalize_observations": True, "train_every": 2048},
 }
 
 
@@ -84,6 +86,15 @@ def ppo(env, seed):
 def cheetah_sac(env, seed):
     config = rlphase.SACConfig(warmup_steps=5000, policy_delay=2, temperature=0.2)
     return rlphase.SAC(env.observation_space, env.action_space, config=config, seed=seed)
+
+
+def hopper_sac(env, seed):
+    """As for the cheetah, with a smaller network and batch, so that a run takes minutes."""
+    torso = functools.partial(MLP, (128, 128))
+    config = rlphase.SACConfig(
+        warmup_steps=5000, policy_delay=2, temperature=0.2, batch_size=128, train_every=8, updates_per_train=8
+    )
+    return rlphase.SAC(env.observation_space, env.action_space, torso=torso, config=config, seed=seed)
 
 
 def imitating_sac(env, seed):
