@@ -38,7 +38,6 @@ class Experiment:
     seeds: int = 5
     episodes: int = 50
     make_env: Callable = gym.make
-    published: str = ""
 
     def make_training_env(self):
         return self.make_env(self.env)
@@ -94,30 +93,30 @@ long_run = {"seeds": 3, "episodes": 20}
 hidden = {"make_env": recurrent_dqn.make_env, "envs": 8}
 
 EXPERIMENTS = {
-    "dqn/CartPole": Experiment(dqn.make_agent, CARTPOLE, 50_000, seeds=10, published="500"),
-    "dqn/Acrobot": Experiment(tuned.dqn, ACROBOT, 100_000, envs=16, published="-74"),
-    "dqn/MountainCar": Experiment(tuned.dqn, MOUNTAIN_CAR, 120_000, envs=4, published="-107"),
-    "dqn/LunarLander": Experiment(tuned.dqn, LANDER, 100_000, envs=4, published="195"),
-    "categorical/CartPole": Experiment(categorical_dqn.make_agent, CARTPOLE, 50_000, envs=8, seeds=10, published="481"),
-    "categorical/Acrobot": Experiment(tuned.categorical_dqn, ACROBOT, 100_000, envs=16, published="-88"),
-    "categorical/MountainCar": Experiment(tuned.categorical_dqn, MOUNTAIN_CAR, 60_000, envs=4, published="-166"),
+    "dqn/CartPole": Experiment(dqn.make_agent, CARTPOLE, 50_000, seeds=10),
+    "dqn/Acrobot": Experiment(tuned.dqn, ACROBOT, 100_000, envs=16),
+    "dqn/MountainCar": Experiment(tuned.dqn, MOUNTAIN_CAR, 120_000, envs=4),
+    "dqn/LunarLander": Experiment(tuned.dqn, LANDER, 100_000, envs=4),
+    "categorical/CartPole": Experiment(categorical_dqn.make_agent, CARTPOLE, 50_000, envs=8, seeds=10),
+    "categorical/Acrobot": Experiment(tuned.categorical_dqn, ACROBOT, 100_000, envs=16),
+    "categorical/MountainCar": Experiment(tuned.categorical_dqn, MOUNTAIN_CAR, 60_000, envs=4),
     "dqn-defaults/Acrobot": Experiment(dqn.make_agent, ACROBOT, 100_000),
     "categorical-defaults/Acrobot": Experiment(categorical_dqn.make_agent, ACROBOT, 100_000, envs=8),
-    "ppo/CartPole": Experiment(ppo.make_agent, CARTPOLE, 100_000, envs=8, published="500"),
-    "ppo/Acrobot": Experiment(tuned.ppo, ACROBOT, 500_000, envs=16, published="-74"),
-    "ppo/MountainCar": Experiment(tuned.ppo, MOUNTAIN_CAR, 1_000_000, envs=16, published="-110"),
-    "ppo/LunarLander": Experiment(tuned.ppo, LANDER, 600_000, envs=16, published="242"),
-    "ppo/Pendulum": Experiment(ppo.make_agent, PENDULUM, 200_000, envs=8, published="-172"),
-    "ppo/Hopper": Experiment(tuned.ppo, HOPPER, 1_000_000, envs=8, published="2383", **long_run),
+    "ppo/CartPole": Experiment(ppo.make_agent, CARTPOLE, 100_000, envs=8),
+    "ppo/Acrobot": Experiment(tuned.ppo, ACROBOT, 500_000, envs=16),
+    "ppo/MountainCar": Experiment(tuned.ppo, MOUNTAIN_CAR, 1_000_000, envs=16),
+    "ppo/LunarLander": Experiment(tuned.ppo, LANDER, 600_000, envs=16),
+    "ppo/Pendulum": Experiment(ppo.make_agent, PENDULUM, 200_000, envs=8),
+    "ppo/Hopper": Experiment(tuned.ppo, HOPPER, 1_000_000, envs=8, **long_run),
     "trpo/CartPole": Experiment(default(rlphase.TRPO), CARTPOLE, 100_000, envs=8),
     "trpo/Acrobot": Experiment(default(rlphase.TRPO), ACROBOT, 200_000, envs=16),
     "a2c/CartPole": Experiment(default(a2c.A2C), CARTPOLE, 150_000, envs=16),
     "pqn/CartPole": Experiment(default(pqn.PQN), CARTPOLE, 200_000, envs=16),
-    "sac/Pendulum": Experiment(sac.sac, PENDULUM, 12_000, published="-157"),
+    "sac/Pendulum": Experiment(sac.sac, PENDULUM, 12_000),
     "td3/Pendulum": Experiment(sac.td3, PENDULUM, 20_000),
     "crossq/Pendulum": Experiment(sac.crossq, PENDULUM, 10_000),
     "droq/Pendulum": Experiment(sac.droq, PENDULUM, 5000),
-    "sac/Hopper": Experiment(tuned.hopper_sac, HOPPER, 200_000, envs=4, published="2310", **long_run),
+    "sac/Hopper": Experiment(tuned.hopper_sac, HOPPER, 200_000, envs=4, **long_run),
     "sac/HalfCheetah": Experiment(tuned.cheetah_sac, "HalfCheetah-v5", 200_000, envs=4, seeds=1, episodes=10),
     "rainbow/Breakout": Experiment(
         rainbow.make_agent, "MinAtar/Breakout-v1", 400_000, envs=8, seeds=3, make_env=rainbow.make_env
@@ -129,4 +128,24 @@ EXPERIMENTS = {
     "gail-trpo/Acrobot": Imitation(imitating(default(rlphase.TRPO)), ACROBOT, 100_000, envs=16),
     "gail-dqn/Acrobot": Imitation(imitating(default(rlphase.DQN)), ACROBOT, 50_000, envs=16),
     "gail-sac/Pendulum": Imitation(imitating(tuned.imitating_sac), PENDULUM, 50_000, envs=8),
+}
+
+# Others' scores for the same algorithm, and the steps that they took. docs/results.md names the sources.
+PUBLISHED = {
+    "dqn/CartPole": (500, 50_000),
+    "dqn/Acrobot": (-74, 100_000),
+    "dqn/MountainCar": (-107, 120_000),
+    "dqn/LunarLander": (195, 100_000),
+    "categorical/CartPole": (481, 500_000),
+    "categorical/Acrobot": (-88, 500_000),
+    "categorical/MountainCar": (-166, 500_000),
+    "ppo/CartPole": (500, 100_000),
+    "ppo/Acrobot": (-74, 1_000_000),
+    "ppo/MountainCar": (-110, 1_000_000),
+    "ppo/LunarLander": (242, 1_000_000),
+    "ppo/Pendulum": (-172, 100_000),
+    "ppo/Hopper": (2383, 1_000_000),
+    "sac/Pendulum": (-157, 20_000),
+    "sac/Hopper": (2310, 1_000_000),
+    "sac/HalfCheetah": (9635, 1_000_000),
 }

@@ -18,7 +18,7 @@ from pathlib import Path
 sys.path.insert(0, str(Path(__file__).parents[1]))
 
 import common  # noqa: F401
-from experiments import EXPERIMENTS, Imitation
+from experiments import EXPERIMENTS, PUBLISHED, Imitation
 
 import rlphase
 
@@ -36,18 +36,24 @@ def results(folder):
     return {int(path.stem): json.loads(path.read_text()) for path in paths if path.stat().st_size}
 
 
+def table_row(name, found):
+    experiment, scores = EXPERIMENTS[name], [result["score"] for result in found]
+    median = f"{statistics.median(scores):.0f}"
+    if "expert" in found[0]:
+        shares = [(r["score"] - r["random"]) / (r["expert"] - r["random"]) for r in found]
+        median += f" ({statistics.median(shares):.2f})"
+    each = " ".join(f"{score:.0f}" for score in scores)
+    published = "{} ({:,})".format(*PUBLISHED[name]) if name in PUBLISHED else ""
+    cells = [f"`{name}`", f"{experiment.steps:,}", str(experiment.envs), median, f"{min(scores):.0f}", each, published]
+    return f"| {' | '.join(cells)} |"
+
+
 def print_table(out):
-    print("| experiment | steps | envs | median | each seed, from 0 | published |\n|---|---|---|---|---|---|")
-    for name, experiment in EXPERIMENTS.items():
+    print("| experiment | steps | envs | median | worst | each seed, from 0 | published (at steps) |")
+    print("|---" * 7 + "|")
+    for name in EXPERIMENTS:
         if found := list(results(out / name).values()):
-            median = f"{statistics.median(result['score'] for result in found):.0f}"
-            if "expert" in found[0]:
-                shares = [(r["score"] - r["random"]) / (r["expert"] - r["random"]) for r in found]
-                median += f" ({statistics.median(shares):.2f})"
-            each = " ".join(f"{result['score']:.0f}" for result in found)
-            print(
-                f"| `{name}` | {experiment.steps:,} | {experiment.envs} | {median} | {each} | {experiment.published} |"
-            )
+            print(table_row(name, found))
 
 
 def plot(names, out, path):

@@ -1,4 +1,7 @@
-"""Settings that suit one task each. They were chosen on seeds from 100, and scores.py reports seeds from 0."""
+"""Settings that suit one task each. scores.py reports seeds from 0.
+
+They were chosen on seeds from 100, except Hopper's, which had no tuning.
+"""
 
 import functools
 
