@@ -78,7 +78,7 @@ def inspect_network(network: Network, inputs: Any) -> tuple[list[str], list[str]
             *_steps(network),
         ]
         before = _values(network)
-        with _graphs_noted() as graphs, _bare_calls_noted() as bare_calls:
+        with _resizing_named(network, inputs), _graphs_noted() as graphs, _bare_calls_noted() as bare_calls:
             untracked, unreached = _gradients(network, inputs)
         faults += untracked + _lasting_writes(network, before)
         if graphs:
@@ -149,6 +149,36 @@ def _legacy_layers(network: Network, inputs: Any) -> list[str]:
 def _steps(network: Network) -> list[str]:
     layers = [network, *_stack.sublayers(network)]
     return [fault for layer in layers if isinstance(layer, CustomRNN) for fault in layer.faults()]
+
+
+@contextlib.contextmanager
+def _resizing_named(network: Network, inputs: Any) -> Iterator[None]:
+    """If a pass in TRAIN fails after a layer gave another shape than in EVAL, the error names that layer."""
+    try:
+        yield
+    except (ValueError, tf.errors.InvalidArgumentError) as error:
+        in_eval, in_train = _shapes(network, inputs, EVAL), _shapes(network, inputs, TRAIN.probe())
+        for (layer, before), (same_layer, after) in zip(in_eval, in_train):
+            if layer is same_layer and before != after:
+                raise ValueError(
+                    f"{describe_layer(layer)} gives outputs of shape {after} in TRAIN and {before} in EVAL, and the "
+                    "layers after it cannot take both. Follow it with a layer that gives one shape in every phase, "
+                    "such as a CenterCrop after a RandomCrop."
+                ) from error
+        raise
+
+
+def _shapes(network: Network, inputs: Any, phase: PhaseContext) -> list[tuple[Any, tuple[int, ...]]]:
+    """The shape of a row of each layer's outputs, as far as the pass gets."""
+    seen: list[tuple[Any, tuple[int, ...]]] = []
+
+    def record(layer: Any, outputs: Any) -> None:
+        if tf.is_tensor(outputs):
+            seen.append((layer, tuple(outputs.shape[1:])))
+
+    with contextlib.suppress(ValueError, tf.errors.InvalidArgumentError), _scope.observed(record):
+        network(inputs, phase=phase)
+    return seen
 
 
 @contextlib.contextmanager

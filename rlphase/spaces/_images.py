@@ -10,7 +10,8 @@ from gymnasium import spaces
 
 _SHORTEST_SIDE = 5
 _SHORTEST_SIDE_OF_FLOATS = 8
-_PIXEL_RANGES = ((0.0, 1.0), (-1.0, 1.0), (0.0, 255.0))
+_WIDEST_RANGE = 65535.0
+_PIXEL_RANGES = ((0.0, 1.0), (-1.0, 1.0), (0.0, 255.0), (0.0, _WIDEST_RANGE))
 _MOST_COLOURS = 4
 _LARGE_TABLE = 32
 """An array with two sides of this length might be meant as an image."""
@@ -79,8 +80,9 @@ class Image:
 def image_in(space: Any) -> Image | None:
     """The image that a space holds, or None.
 
-    An image is a Box of two to four axes, with sides of at least 5, that is uint8 or bool. Other numbers
-    must all run from 0 to 1, -1 to 1, or 0 to 255, since tables of measurements have such shapes too.
+    An image is a Box of two to four axes, with sides of at least 5, that is uint8 or bool. Tables of measurements have
+    such shapes too, so other numbers must share their bounds, and those must be usual ones for pixels. Only a large
+    square with a channel axis, such as a depth map, may have others.
     """
     if not isinstance(space, spaces.Box) or not 2 <= len(space.shape) <= 4:
         return None
@@ -89,13 +91,16 @@ def image_in(space: Any) -> Image | None:
         return None
     if space.dtype in (np.uint8, np.bool_):
         return Image(axes, low, high)
-    if (low, high) not in _PIXEL_RANGES or space.low.max() != low or space.high.min() != high:
+    if space.low.max() != low or space.high.min() != high:
         return None
-    if len(space.shape) == 2 and space.dtype.kind == "f":
-        # Scaled tables are as common as scaled grey frames, but seldom square.
-        height, width = axes.size
-        if min(height, width) < _SHORTEST_SIDE_OF_FLOATS or (height != width and high != 255):
-            return None
+    height, width = axes.size
+    if (low, high) not in _PIXEL_RANGES:
+        is_large_square = len(space.shape) > 2 and height == width >= _LARGE_TABLE
+        return Image(axes, low, high) if is_large_square and high - low <= _WIDEST_RANGE else None
+    # Scaled tables are as common as scaled grey frames, but seldom square.
+    is_like_a_table = min(height, width) < _SHORTEST_SIDE_OF_FLOATS or (height != width and high != 255)
+    if len(space.shape) == 2 and space.dtype.kind == "f" and is_like_a_table:
+        return None
     return Image(axes, low, high)
 
 

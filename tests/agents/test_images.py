@@ -30,6 +30,7 @@ RANGES = {
     "signed": (-1, 1, np.float64),
     "float bytes": (0, 255, np.float32),
     "bool": (0, 1, bool),
+    "words": (0, 65535, np.uint16),
 }
 FORMS = [
     ("last", "bytes"),
@@ -38,6 +39,7 @@ FORMS = [
     ("stacked first", "bool"),
     ("last", "float bytes"),
 ]
+RARER_FORMS = [(64, "first", "bytes"), (10, "last", "words")]
 
 
 def shown(picture, layout, scale):
@@ -60,7 +62,7 @@ def default(kind, space, actions=FOUR, **settings):
     return getattr(rlphase, kind)(space, actions, config=config, seed=0)
 
 
-@pytest.mark.parametrize(("side", "layout", "scale"), [*[(10, *form) for form in FORMS], (64, "first", "bytes")])
+@pytest.mark.parametrize(("side", "layout", "scale"), [*[(10, *form) for form in FORMS], *RARER_FORMS])
 def test_the_first_convolution_sees_the_same_numbers(side, layout, scale):
     picture = np.random.default_rng(0).integers(2, size=(side, side + 2, 4))
     pixels, space = shown(picture, layout, scale)
@@ -128,6 +130,10 @@ def test_frame_stack_keeps_each_frame_whole(shape):
         (spaces.Box(0, 1, (7, 7, 20), np.uint8), "7x7 with 20 channels last", None),
         (spaces.Box(0, 1, (84, 84)), "84x84, from 0 to 1", None),
         (spaces.Box(0, 1, (10, 10, 10), bool), "10x10 with 10 channels last", "other end"),
+        (spaces.Box(0, 65535, (48, 64), np.uint16), "48x64, from 0 to 65535", None),
+        (spaces.Box(0.5, 10, (64, 64, 1)), "64x64 with 1 channels last, from 0.5 to 10", None),
+        (spaces.Box(0, 1000, (64, 40, 4)), None, "If it is an image"),
+        (spaces.Box(-1e30, 1e30, (64, 64, 4)), None, "If it is an image"),
         (spaces.Box(-np.inf, np.inf, (64, 40)), None, None),
         (spaces.Box(0, 1000, (64, 40)), None, "If it is an image"),
         (spaces.Box(0, 1, (64, 40)), None, "If it is an image"),

@@ -67,6 +67,15 @@ def test_each_problem_names_its_layer(layer, words):
     assert "'culprit'" in report.problems[0] and words in report.problems[0]
 
 
+def test_a_layer_whose_shape_depends_on_the_phase_is_named():
+    class CropsInTraining(layers.Layer):
+        def call(self, inputs, training=False):
+            return inputs[:, :2] if training else inputs
+
+    report = rlphase.audit(lambda: [layers.Dense(4), CropsInTraining(name="culprit"), layers.Dense(2)], VECTOR)
+    assert "'culprit'" in report.problems[0] and "(2,) in TRAIN and (4,) in EVAL" in report.problems[0]
+
+
 def test_agents_refuse_faults_and_warn_of_doubts():
     with pytest.raises(ValueError, match="random in EVAL"):
         small("DQN", torso=AlwaysNoisy)
