@@ -54,6 +54,11 @@ def test_bad_observations(space, observation, words):
         Observations(space).split(observation)
 
 
+def test_the_pair_from_reset_is_explained():
+    with pytest.raises(ValueError, match="pass its first part"):
+        features(spaces.Box(0, 1, (2,)), (np.zeros(2), {}))
+
+
 def test_box_actions_scale_to_uneven_bounds_and_back():
     actions = Actions(spaces.Box(np.float32([[0, -3], [5, -np.inf]]), np.float32([[1, 1], [5, np.inf]])))
     own = np.float32([[7, -0.5, 0, 9]])

@@ -56,6 +56,10 @@ class ValueBuilder:
                 return tuple(self._list(arguments["entries"]))
             case "dict":
                 return dict(zip(self._list(arguments["keys"]), self._list(arguments["values"]), strict=True))
+            case "slice":
+                return slice(*self._list(arguments["entries"]))
+            case "ellipsis":
+                return Ellipsis
             case "function":
                 return find_function(arguments["name"])
             case "tensor":
@@ -121,7 +125,12 @@ class ValueBuilder:
             function = getattr(keras.ops, OPERATIONS[called]) if isinstance(called, str) else self.build(called)
             if not isinstance(called, str) and not isinstance(function, keras.layers.Layer):
                 raise Damage("a model calls something that is no layer")
-            for tensor in tf.nest.flatten(function(*self._list(call["args"]), **self.build(call["kwargs"]))):
+            args, kwargs = self._list(call["args"]), self.build(call["kwargs"])
+            if called == "Split":  # It makes as many tensors as it is told to.
+                self._limits.check_layer_arguments({"number of parts": [args, kwargs]})
+            outputs = tf.nest.flatten(function(*args, **kwargs))
+            self._count(len(outputs) - 1)
+            for tensor in outputs:
                 self._limits.check_outputs(tensor.shape)
                 self._tensors.append(tensor)
         model = keras.Model(self.build(arguments["inputs"]), self.build(arguments["outputs"]), name=arguments["name"])

@@ -1,5 +1,6 @@
 """The fixed lists of all that a file can ask for. A name in a file is only ever looked up here."""
 
+import re
 import sys
 from typing import Any
 
@@ -66,12 +67,13 @@ _FUNCTIONS = {
     "tf.nn": _names("relu relu6 leaky_relu elu selu gelu silu softsign softmax"),
 }
 
-OPERATIONS = {
-    **{name: name.lower() for name in _names("Add Subtract Multiply Divide Negative Square Sqrt Exp Tanh Sigmoid")},
-    **{name: name.lower() for name in _names("Relu Mean Sum Max Min Maximum Minimum Concatenate Reshape Squeeze")},
-    "TrueDivide": "true_divide",
-    "ExpandDims": "expand_dims",
-}
+_OPERATIONS = _names("""
+    Add Subtract Multiply Divide TrueDivide Negative Power Matmul Abs Absolute Square Sqrt Exp Log Sin Cos
+    Tanh Sigmoid Relu LeakyRelu Elu Gelu Silu Softplus Softmax LogSoftmax
+    Mean Sum Max Min Maximum Minimum Clip
+    GetItem Split Concatenate Stack Reshape Transpose Squeeze ExpandDims
+""")
+OPERATIONS = {name: re.sub(r"\B([A-Z])", r"_\1", name).lower() for name in _OPERATIONS}
 """For each operation that a Functional model of Keras 3 may hold, the function of `keras.ops` that adds it."""
 
 _HOMES = {

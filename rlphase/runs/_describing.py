@@ -65,6 +65,10 @@ class Describer:
             return entry("tuple", entries=[self.describe(each) for each in value])
         if isinstance(value, dict):
             return entry("dict", keys=[self.describe(key) for key in value], values=self._describe([*value.values()]))
+        if isinstance(value, slice):
+            return entry("slice", entries=self.describe([value.start, value.stop, value.step]))
+        if value is Ellipsis:
+            return entry("ellipsis")
         if is_symbolic(value):
             return entry("tensor", number=self._tensors[id(value)])
         if isinstance(value, keras.layers.Layer):

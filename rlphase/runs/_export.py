@@ -3,6 +3,7 @@
 import contextlib
 import os
 import tempfile
+import warnings
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -14,12 +15,17 @@ from rlphase.runs import _saved_model
 from rlphase.runs._converters import to_litert, to_onnx
 from rlphase.runs._signature import Signature
 
+_FORMAT_OF_SUFFIX = {".tflite": "litert", ".onnx": "onnx"}
 _MARKS = (b"TFL3", b"tf2onnx")
 """One of these follows the first four bytes of an exported file."""
 
 
 def export(actor: Actor, path: PathLike, format: str) -> None:
     if format == "saved_model":
+        if meant := _FORMAT_OF_SUFFIX.get(Path(path).suffix.lower()):
+            warnings.warn(
+                f"{str(path)!r} becomes a SavedModel's folder. For a file, pass format={meant!r}.", stacklevel=3
+            )
         _export_folder(actor, path)
     elif format in ("litert", "onnx"):
         _export_file(actor, path, format)

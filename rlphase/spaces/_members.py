@@ -98,7 +98,14 @@ class Leaf(NamedTuple):
 
     def member(self, value: Any, batch: tuple[int, ...]) -> np.ndarray:
         """Copies `value` into the space's dtype, checking all but the bounds of a Box."""
-        space, array = self.space, np.asarray(value)
+        space = self.space
+        try:
+            array = np.asarray(value)
+        except ValueError:
+            raise ValueError(
+                f"The {self.name} has parts of different shapes, but the space {describe(space)} needs one array. "
+                "If it is a pair from `env.reset()` or `agent.act()`, pass its first part."
+            ) from None
         if array.shape != batch + space.shape or array.dtype.kind not in "biuf":
             raise ValueError(
                 f"The {self.name} has shape {array.shape} and dtype {array.dtype}, but the space {describe(space)} "

@@ -318,6 +318,12 @@ def test_what_is_no_export_is_never_overwritten(tmp_path):
     assert contents(tmp_path) == before
 
 
+def test_a_file_name_without_its_format_warns(tmp_path):
+    with pytest.warns(UserWarning, match="format='litert'"):
+        small("DQN").export(tmp_path / "policy.tflite")
+    assert (tmp_path / "policy.tflite" / "saved_model.pb").exists()
+
+
 def test_a_saved_model_goes_to_the_file_systems_of_tensorflow():
     tiny().export("ram://policy")
     assert tf.io.gfile.exists("ram://policy/saved_model.pb")

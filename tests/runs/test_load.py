@@ -77,7 +77,10 @@ def residual():
 def arithmetic():
     inputs = keras.Input((3,))
     hidden = layers.Dense(3)(inputs)
-    return keras.Model(inputs, 2 * hidden + inputs - keras.ops.mean(hidden, axis=1, keepdims=True))
+    hidden = 2 * hidden + inputs - keras.ops.mean(hidden, axis=1, keepdims=True)
+    first, rest = keras.ops.split(hidden, [1], axis=1)
+    parts = [first**2, keras.ops.softmax(rest), keras.ops.clip(hidden[..., ::-1], -0.1, 0.2), inputs[:, -1, None]]
+    return keras.Model(inputs, keras.ops.concatenate(parts, axis=1))
 
 
 def explicit_state():
