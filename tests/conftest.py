@@ -1,3 +1,4 @@
+import gc
 import os
 import signal
 
@@ -8,6 +9,12 @@ import pytest
 
 # A shell starts its background jobs with Ctrl-C ignored, and the tests press it.
 signal.signal(signal.SIGINT, signal.default_int_handler)
+
+
+def pytest_collection_finish():
+    """Spares the garbage collector its walks over TensorFlow's modules, which live to the end anyway."""
+    gc.freeze()
+    gc.set_threshold(50_000)
 
 
 @pytest.fixture(autouse=True)

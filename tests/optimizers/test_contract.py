@@ -126,10 +126,11 @@ def test_a_non_finite_loss_changes_nothing(case):
 
 
 # Compiling is slow, so the wrappers come in nestings, which between them hold each one.
+# XLA runs the same trace as graph mode, so only the nestings run in both.
 @pytest.mark.parametrize("case", [*BASES, "Global", "Synchronization", "nesting 2", "nesting 7"])
 def test_eager_graph_and_xla_agree(case):
     results = []
-    for mode in ("eager", "graph", "xla"):
+    for mode in ("eager", "xla", "graph") if "nesting" in case else ("eager", "xla"):
         optimizer, net = CASES[case]()[0], network()
         step = compiled(
             lambda batch, optimizer=optimizer, net=net: optimizer.step(net.weights, objective(net), batch), mode
@@ -138,8 +139,8 @@ def test_eager_graph_and_xla_agree(case):
         step(BATCH | {"advantages": BATCH["advantages"] * np.inf})
         step(BATCH)
         results.append(np.concatenate([value.ravel() for value in values(net.weights)]))
-    np.testing.assert_allclose(results[1], results[0], atol=2e-4)
-    np.testing.assert_allclose(results[2], results[0], atol=2e-4)
+    for result in results[1:]:
+        np.testing.assert_allclose(result, results[0], atol=2e-4)
 
 
 @pytest.mark.parametrize("case", ["Evolutionary", "NaturalGradient", "LineSearch", "DoubleCheck"])

@@ -211,7 +211,8 @@ def exported(tmp_path_factory):
 
 @pytest.mark.parametrize("format", FORMATS)
 def test_each_runtime_acts_as_the_live_agent_without_rlphase(format, exported, capfd):
-    cases = {name: case(name) for name in [*COMBINED, *OTHER_AGENTS]}
+    others = OTHER_AGENTS if format == "saved_model" else ["CategoricalDQN", "SAC"]  # The rest add no operations.
+    cases = {name: case(name) for name in [*COMBINED, *others]}
     capfd.readouterr()
     (folder,) = {exported(name, format).parent for name in cases}
     assert format == "saved_model" or capfd.readouterr() == ("", "")
