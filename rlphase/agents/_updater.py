@@ -14,7 +14,7 @@ from rlphase.acting._actor import Actor
 from rlphase.agents._clock import Clock
 from rlphase.data._buffer import ErrorSink, Sample
 from rlphase.optimizers import Optimizer
-from rlphase.optimizers._optimizer import IDLE_UPDATES
+from rlphase.optimizers._dead_variables import IDLE_UPDATES
 from rlphase.runs._means import Total
 
 _MOST_METRICS = 24

@@ -3,7 +3,6 @@
 import math
 import numbers
 import warnings
-import zlib
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
@@ -14,6 +13,7 @@ from rlphase import _stack
 from rlphase._compiled import Metrics, map_tensors
 from rlphase.networks import Network
 from rlphase.objectives._objective import as_objective, fixed_reference
+from rlphase.optimizers._dead_variables import DeadVariableWatch
 from rlphase.optimizers._learning_rate import LearningRate
 from rlphase.optimizers._problem import Outcome, Problem, Task
 from rlphase.optimizers._variables import Served, Tensors, changes, choose, raw_variables, read, write
@@ -22,7 +22,6 @@ from rlphase.phase import TRAIN, PhaseContext, check_phase
 from rlphase.schedules import Linear, Rate
 
 MOST_SKIPS_IN_A_ROW = 5
-IDLE_UPDATES = 100
 
 _CALLS, _SKIPPED, _SKIPS_IN_A_ROW, _MOVES = range(4)
 """Positions in an optimizer's counters. The last counts the steps that were meant to move the variables."""
@@ -47,8 +46,6 @@ class Optimizer:
     _served: Served | None = None
     _agent_clock: Callable[[], tf.Tensor] | None = None
     _penalized: tuple[Network, ...] = ()
-    _warned: frozenset[int] = frozenset()
-    _looked_at = 0
     _traced = False
 
     def __init_subclass__(cls) -> None:
@@ -151,31 +148,13 @@ class Optimizer:
                 "start. Set it inside the network's factory, and build a new agent or optimizer.",
                 stacklevel=2,
             )
-        if counters[_MOVES] // IDLE_UPDATES != self._looked_at // IDLE_UPDATES:
-            self._look_for_dead_variables(self._served, int(counters[_MOVES]))
+        self._watch.look(int(counters[_MOVES]))
         if (skips := counters[_SKIPS_IN_A_ROW]) >= MOST_SKIPS_IN_A_ROW:
             self._counters[_SKIPS_IN_A_ROW].assign(0)
             raise NonFiniteError(
                 f"The loss, its gradient or the step was NaN or infinite in {skips} steps in a row, which changed "
                 "nothing. Look at the scale of rewards and observations, the learning rate, and any log, root or "
                 'division in the network or loss. compile="eager" lets a debugger in.'
-            )
-
-    def _look_for_dead_variables(self, served: Served, moves: int) -> None:
-        """Compares checksums now and then, which costs the compiled step nothing."""
-        dead = []
-        for index, (given, (checksum, since)) in enumerate(zip(served.only_trainable(served.given), self._last_seen)):
-            if (now := _checksum(served.trainable[index])) != checksum:
-                self._last_seen[index] = now, moves
-            elif moves - since >= IDLE_UPDATES and index not in self._warned:
-                self._warned |= {index}
-                dead.append(repr(_stack.variable_name(given)))
-        self._looked_at = moves
-        if dead:
-            warnings.warn(
-                f"{', '.join(dead)} has not moved in {IDLE_UPDATES} updates in a row. Look for dead or saturated "
-                "units, a stopped gradient or a rate too small; or build it with trainable=False.",
-                stacklevel=3,
             )
 
     def _call(
@@ -288,7 +267,7 @@ class Optimizer:
             for index, part in enumerate(parts):
                 part._prepare(served, seed + index)
             self._counters = tf.Variable(tf.zeros(4, tf.int64), trainable=False)
-            self._last_seen = [(_checksum(variable), 0) for variable in served.trainable]
+            self._watch = DeadVariableWatch(served)
         for part in parts:
             part._served = served
         return served
@@ -344,10 +323,6 @@ def count_skipped(optimizer: Optimizer, count: int) -> None:
     """Adds steps that a copy of this optimizer skipped elsewhere."""
     if count:
         optimizer._counters[_SKIPPED].assign(optimizer.skipped + count)
-
-
-def _checksum(variable: tf.Variable) -> int:
-    return zlib.crc32(variable.numpy().tobytes())
 
 
 def _counted(counters: tf.Tensor, finite: Any, meant: Any) -> tf.Tensor:

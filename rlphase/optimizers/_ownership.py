@@ -59,7 +59,7 @@ def unattached(optimizer: Any) -> Any:
         return _stack.fresh_optimizer(optimizer)
     fresh = copy.copy(optimizer)
     fresh._served = fresh._agent_clock = None
-    fresh._traced, fresh._warned, fresh._looked_at = False, frozenset(), 0
+    fresh._traced = False
     if isinstance(fresh, WithLearningRate):
         fresh._rate = LearningRate(fresh.learning_rate)
     if isinstance(fresh, Gradient):

@@ -20,7 +20,7 @@ from rlphase._types import Env, Row
 from rlphase.acting._statistics import Episode
 from rlphase.envs._checks import is_vector
 from rlphase.envs._playing import check_env_of
-from rlphase.optimizers._optimizer import IDLE_UPDATES
+from rlphase.optimizers._dead_variables import IDLE_UPDATES
 from rlphase.runs import _checkpoints, _resuming
 from rlphase.runs._evaluation import evaluate, metrics_of
 from rlphase.runs._folder import Folder, opened

@@ -291,6 +291,22 @@ def test_a_dead_variable_draws_one_warning_if_it_was_meant_to_move(make, warning
     assert all("stuck" in message and "live" not in message for message in messages)
 
 
+def test_a_number_that_comes_back_to_its_value_is_not_dead(recwarn):
+    number, slope, optimizer = tf.Variable(0.0), tf.Variable(0.0), sgd(1.0)
+    step = compiled(lambda: optimizer.step([number], lambda *_: -slope * number), "graph")
+
+    def warnings_after(*slopes):
+        for value in slopes:
+            slope.assign(value)
+            for _ in range(50):
+                step()
+            optimizer.check()
+        return sum("not moved" in str(warning.message) for warning in recwarn)
+
+    assert warnings_after(1, 1, 1, -1, 1, 1) == 0  # It is 100, 100 and 200 when it is looked at.
+    assert warnings_after(0, 0, 0, 0) == 1
+
+
 def test_bad_input_names_the_cause_and_changes_nothing():
     net, other = built(tricky()), built(layers.Dense(8))
     before, used, twice = everything(net), o.Adam(), o.Adam()
