@@ -5,7 +5,7 @@ import inspect
 from pathlib import Path
 
 import rlphase
-from rlphase.agents._settings_help import settings_of
+from rlphase._settings import settings_of
 
 MODULES = [rlphase, *(each for name in rlphase.__all__ if inspect.ismodule(each := getattr(rlphase, name)))]
 CONFIGS = [getattr(rlphase, name) for name in rlphase.__all__ if name.endswith("Config")]

@@ -5,13 +5,13 @@ from rlphase.acting._bounded_policies import DeterministicPolicy, SquashedGaussi
 from rlphase.acting._collector import Collector
 from rlphase.acting._distribution_policy import DistributionPolicy
 from rlphase.acting._policy import EpsilonGreedy, Policy
-from rlphase.agents._config import Config
-from rlphase.data._buffer import Buffer
-from rlphase.data._minibatch import Minibatch
-from rlphase.data._replay import ReplayBuffer
-from rlphase.data._rollout import Rollout
-from rlphase.data._rollout_buffer import RolloutBuffer
-from rlphase.data._transitions import Transitions
+from rlphase.buffers._buffer import Buffer
+from rlphase.buffers._minibatch import Minibatch
+from rlphase.buffers._replay import ReplayBuffer
+from rlphase.buffers._rollout import Rollout
+from rlphase.buffers._rollout_buffer import RolloutBuffer
+from rlphase.core._config import Config
+from rlphase.envs._transitions import Transitions
 from rlphase.networks._heads import LinearHead
 from rlphase.objectives._values import best_actions, of_actions
 

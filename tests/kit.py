@@ -14,15 +14,15 @@ import tensorflow as tf
 from gymnasium import spaces
 
 import rlphase
-from rlphase import _stack
+from rlphase import _keras_compat
 
 layers = keras.layers
 ROOT = Path(__file__).parents[1]
 VECTOR = spaces.Box(-np.inf, np.inf, (3,), np.float32)
 TWO = spaces.Discrete(2)
 TORQUE = spaces.Box(-2.0, 1.0, (1,), np.float32)
-keras_3_only = pytest.mark.skipif(not _stack.KERAS_3, reason="needs Keras 3")
-spectral = _stack.spectral_normalization
+keras_3_only = pytest.mark.skipif(not _keras_compat.KERAS_3, reason="needs Keras 3")
+spectral = _keras_compat.spectral_normalization
 
 
 def compiled(function, mode):
@@ -34,7 +34,7 @@ def values(variables):
 
 
 def everything(network):
-    return values([*network.weights, *_stack.seeds(network)])
+    return values([*network.weights, *_keras_compat.seeds(network)])
 
 
 def identical(first, second):
@@ -131,7 +131,7 @@ class Log:
 
 def recorded(network):
     """The (phase, batch size) of each pass since the last call."""
-    (recorder,) = [layer for layer in _stack.sublayers(network) if isinstance(layer, Recorder)]
+    (recorder,) = [layer for layer in _keras_compat.sublayers(network) if isinstance(layer, Recorder)]
     entries, recorder.log.entries = recorder.log.entries, []
     return entries
 

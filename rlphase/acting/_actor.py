@@ -7,13 +7,13 @@ from collections.abc import Callable, Sequence
 import numpy as np
 import tensorflow as tf
 
-from rlphase import _stack
+from rlphase import _keras_compat
 from rlphase._compiled import Compiler
 from rlphase._types import Nest
 from rlphase.acting._policy import Inputs, Policy
 from rlphase.acting._runtime import Arguments, Runtime
-from rlphase.data._preprocessor import Preprocessor
 from rlphase.envs._batched import Observed
+from rlphase.inputs._preprocessor import Preprocessor
 from rlphase.networks._hidden import constant_weights
 from rlphase.phase import EVAL, PhaseContext
 from rlphase.spaces import Leaves
@@ -174,18 +174,22 @@ class Actor:
         """All that acting reads: the weights and seeds of the acting networks, and the normaliser."""
         networks = self.policy.acting_networks
         return [
-            *(variable for net in networks for variable in (*map(_stack.raw, net.weights), *_stack.seeds(net))),
-            *(_stack.raw(weight) for net in networks for weight in constant_weights(net)),
+            *(
+                variable
+                for net in networks
+                for variable in (*map(_keras_compat.raw, net.weights), *_keras_compat.seeds(net))
+            ),
+            *(_keras_compat.raw(weight) for net in networks for weight in constant_weights(net)),
             *self.preprocessor.normalizer.variables,
         ]
 
     def _weights(self) -> list[tf.Variable]:
-        weights = [_stack.raw(weight) for network in self.policy.acting_networks for weight in network.weights]
+        weights = [_keras_compat.raw(weight) for network in self.policy.acting_networks for weight in network.weights]
         return [*weights, *self.preprocessor.normalizer.variables]
 
     def watch_weights(self) -> Callable[[], bool]:
         """A function that tells whether the weights are no longer what they are now."""
-        read = _stack.variable_reader([(variable.handle, variable.dtype) for variable in self._weights()])
+        read = _keras_compat.variable_reader([(variable.handle, variable.dtype) for variable in self._weights()])
         before = read()
 
         def differ(old: np.ndarray, new: np.ndarray) -> bool:

@@ -7,18 +7,18 @@ from typing import Any, NamedTuple
 import numpy as np
 from gymnasium.vector import AutoresetMode
 
-from rlphase import _stored
+from rlphase._storage import _format
 from rlphase._types import Env
 from rlphase.acting._actor import Actor, Situation
-from rlphase.acting._statistics import Statistics
-from rlphase.data._transitions import Transitions, same_leaves
+from rlphase.acting._episodes import Statistics
 from rlphase.envs._batched import SingleEnv, VectorEnv
 from rlphase.envs._checks import check_env, is_vector
+from rlphase.envs._transitions import Transitions, same_leaves
 from rlphase.envs._tripwire import Tripwire
 from rlphase.envs._wrappers import Wrappers, WrapperState
 
 
-class Snapshot(_stored.Position, total=False):
+class Snapshot(_format.Position, total=False):
     wrappers: WrapperState
     """There if the env's wrappers keep any numbers, also beside `lost`."""
 
@@ -209,7 +209,7 @@ class Collector:
                 stacklevel=2,
             )
 
-    def _play_again(self, position: _stored.Position) -> str | None:
+    def _play_again(self, position: _format.Position) -> str | None:
         """If it fails, returns the reason."""
         if "lost" in position:
             return position["lost"]

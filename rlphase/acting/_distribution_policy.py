@@ -9,7 +9,7 @@ from rlphase._types import Nest, Space
 from rlphase.acting._policy import Inputs, Policy
 from rlphase.networks import Network
 from rlphase.networks._heads import GaussianHead, LinearHead
-from rlphase.objectives._cloning import amount_loss, choice_loss
+from rlphase.objectives._cloning import discrete_cloning_loss, gaussian_cloning_loss
 from rlphase.objectives._distributions import ILLEGAL, Distribution, Gaussian, Mixed, Softmax, Softmaxes
 from rlphase.phase import EVAL, PhaseContext
 from rlphase.spaces import Actions
@@ -43,15 +43,15 @@ class DistributionPolicy(Policy):
     ) -> None:
         super().__init__([actor] if critic is None else [actor, critic], phase=phase)
         actions = Actions(action_space)
-        self._amounts, self._sizes, self._single = actions.amounts, actions.sizes, actions.discrete
+        self._continuous_size, self._sizes, self._single = actions.continuous_size, actions.sizes, actions.discrete
         self._grid = (len(self._sizes), int(self._sizes.max(initial=0)))
 
     @staticmethod
     def head(action_space: Space) -> Network:
         """The last layer of an actor, which starts near a uniform choice."""
         actions, heads = Actions(action_space), []
-        if actions.amounts:
-            heads.append(GaussianHead(actions.amounts, gain=_GAIN, log_std=_LOG_STD))
+        if actions.continuous_size:
+            heads.append(GaussianHead(actions.continuous_size, gain=_GAIN, log_std=_LOG_STD))
         if not actions.continuous:
             heads.append(LinearHead(int(actions.sizes.sum()), gain=_GAIN))
         return heads[0] if len(heads) == 1 else _MixedHead(*heads)
@@ -59,11 +59,13 @@ class DistributionPolicy(Policy):
     def distribution(self, outputs: Nest, masks: tf.Tensor | None) -> Distribution:
         """What the actor's outputs stand for. It has `log_prob(actions)`, `entropy()` and `kl(other)`."""
         outputs = outputs[0] if isinstance(outputs, tuple) else outputs
-        if not self._amounts:
+        if not self._continuous_size:
             return self._choices(outputs, masks)
         if not len(self._sizes):
             return Gaussian(*tf.split(outputs, 2, axis=-1))
-        mean, log_std, logits = tf.split(outputs, [self._amounts, self._amounts, int(self._sizes.sum())], axis=-1)
+        mean, log_std, logits = tf.split(
+            outputs, [self._continuous_size, self._continuous_size, int(self._sizes.sum())], axis=-1
+        )
         return Mixed(mean, log_std, self._choices(logits, masks).logits)
 
     def _choices(self, outputs: tf.Tensor, masks: tf.Tensor | None) -> Softmax | Softmaxes:
@@ -78,22 +80,22 @@ class DistributionPolicy(Policy):
 
     def noise(self, generator: np.random.Generator, rows: int, steps: int) -> np.ndarray:
         if not len(self._sizes):
-            return generator.standard_normal((rows, self._amounts), np.float32)
+            return generator.standard_normal((rows, self._continuous_size), np.float32)
         gumbel = generator.gumbel(size=(rows, self._grid[0] * self._grid[1])).astype(np.float32)
-        if not self._amounts:
+        if not self._continuous_size:
             return gumbel
-        return np.concatenate([generator.standard_normal((rows, self._amounts), np.float32), gumbel], axis=1)
+        return np.concatenate([generator.standard_normal((rows, self._continuous_size), np.float32), gumbel], axis=1)
 
     def choose(self, outputs: Nest, masks: tf.Tensor | None, noise: tf.Tensor | None) -> tf.Tensor:
         distribution: Any = self.distribution(outputs, masks)
         parts = []
-        if self._amounts:
-            spread = 0.0 if noise is None else tf.exp(distribution.log_std) * noise[:, : self._amounts]
+        if self._continuous_size:
+            spread = 0.0 if noise is None else tf.exp(distribution.log_std) * noise[:, : self._continuous_size]
             parts.append(distribution.mean + spread)
         if len(self._sizes):
             logits = distribution.logits
             if noise is not None:
-                logits += tf.reshape(noise[:, self._amounts :], [-1, *logits.shape[1:]])
+                logits += tf.reshape(noise[:, self._continuous_size :], [-1, *logits.shape[1:]])
             parts.append(tf.argmax(logits, axis=-1, output_type=tf.int32))
         return parts[0] if len(parts) == 1 else tf.concat([tf.cast(part, tf.float32) for part in parts], axis=1)
 
@@ -103,13 +105,13 @@ class DistributionPolicy(Policy):
     def cloning_loss(self, outputs: Nest, masks: tf.Tensor | None, actions: tf.Tensor) -> tf.Tensor:
         distribution: Any = self.distribution(outputs, masks)
         if self._single:
-            return choice_loss(distribution.logits, actions)
-        amounts, choices = actions[:, : self._amounts], tf.cast(actions[:, self._amounts :], tf.int32)
+            return discrete_cloning_loss(distribution.logits, actions)
+        amounts, choices = actions[:, : self._continuous_size], tf.cast(actions[:, self._continuous_size :], tf.int32)
         losses = []
-        if self._amounts:
-            losses.append(amount_loss(Gaussian(distribution.mean, distribution.log_std), amounts))
+        if self._continuous_size:
+            losses.append(gaussian_cloning_loss(Gaussian(distribution.mean, distribution.log_std), amounts))
         if len(self._sizes):
-            losses.append(tf.reduce_sum(choice_loss(distribution.logits, choices), axis=1))
+            losses.append(tf.reduce_sum(discrete_cloning_loss(distribution.logits, choices), axis=1))
         return tf.add_n(losses)
 
     def describe(self, outputs: list[Nest], masks: tf.Tensor | None, inputs: Inputs, phase: PhaseContext) -> Nest:

@@ -7,12 +7,12 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from rlphase import _stored
 from rlphase._compiled import map_tensors
+from rlphase._storage import _format
 from rlphase._types import Nest
 from rlphase.acting._actor import Actor, Situation
-from rlphase.data._transitions import Transitions, same_leaves
 from rlphase.envs._batched import Observed, observed
+from rlphase.envs._transitions import Transitions, same_leaves
 
 _REMEMBERED_ACTS = 4096
 _TOLERATED_BREAKS = 10
@@ -31,14 +31,14 @@ class Observer:
     """Follows the episode of each env that `observe` hears of. Their ids are negative, unlike a collector's."""
 
     def __init__(self) -> None:
-        self._episodes: dict[int | str, _stored.ObservedEpisode | None] = {}
+        self._episodes: dict[int | str, _format.ObservedEpisode | None] = {}
         self._ids: dict[int | str, int] = {}
         self._acts: collections.OrderedDict[int, _Act] = collections.OrderedDict()
         self._breaks, self._endings, self._warned = 0, 0, False
 
     def note_act(self, actor: Actor, situation: Situation, member: Nest, actions: np.ndarray) -> None:
         codec, seen = actor.preprocessor.actions, situation.observed
-        if codec.amounts or seen.masks is not None or situation.random is not None or self._acts:
+        if codec.continuous_size or seen.masks is not None or situation.random is not None or self._acts:
             key = _key(seen, codec.structure.pick(member))
             self._acts[key] = _Act(actions, seen.masks, situation.random)
             self._acts.move_to_end(key)
@@ -92,7 +92,7 @@ class Observer:
             random=random,
         )
 
-    def _continued(self, env_id: int | str, before: Observed) -> _stored.ObservedEpisode | None:
+    def _continued(self, env_id: int | str, before: Observed) -> _format.ObservedEpisode | None:
         """The env's episode, if this observation is where it stood."""
         episode = self._episodes.get(env_id)
         if episode is None or same_leaves(episode["observation"], before.leaves):
@@ -108,10 +108,10 @@ class Observer:
             )
         return None
 
-    def snapshot(self) -> _stored.Observer:
+    def snapshot(self) -> _format.Observer:
         return {"env_ids": list(self._ids), "episodes": [self._episodes[env_id] for env_id in self._ids]}
 
-    def load(self, snapshot: _stored.Observer) -> None:
+    def load(self, snapshot: _format.Observer) -> None:
         self._ids = {env_id: -1 - index for index, env_id in enumerate(snapshot["env_ids"])}
         self._episodes = dict(zip(self._ids, map_tensors(np.array, snapshot["episodes"])))
         self._acts.clear()

@@ -9,7 +9,7 @@ import tensorflow as tf
 from rlphase._types import Nest, Row
 from rlphase.networks import Network
 from rlphase.networks._network import has_state
-from rlphase.objectives._cloning import choice_loss
+from rlphase.objectives._cloning import discrete_cloning_loss
 from rlphase.objectives._distributions import ILLEGAL
 from rlphase.objectives._values import best_actions
 from rlphase.phase import EVAL, PhaseContext, check_phase
@@ -124,7 +124,7 @@ class EpsilonGreedy(Policy):
 
     def cloning_loss(self, outputs: tf.Tensor, masks: tf.Tensor | None, actions: tf.Tensor) -> tf.Tensor:
         values = self._named(outputs)["q_values"]
-        return choice_loss(values if masks is None else tf.where(masks, values, ILLEGAL), actions)
+        return discrete_cloning_loss(values if masks is None else tf.where(masks, values, ILLEGAL), actions)
 
     def random_share(self, steps: int) -> float:
         return float(value_at(self._epsilon, steps))

@@ -1,1 +1,1 @@
-"""The agents. Import them from `rlphase`."""
+"""The algorithms that learn from rewards, one to a file. They use public names alone, as a user's own would."""

@@ -10,8 +10,8 @@ from rlphase._checks import check_number
 from rlphase._compiled import Metrics
 from rlphase._types import AnyOptimizer, Factory, Row, Space
 from rlphase.agents._dqn import DQN, DQNConfig
-from rlphase.agents._updater import Source
-from rlphase.data._minibatch import Batch, Minibatch
+from rlphase.buffers._minibatch import Batch, Minibatch
+from rlphase.core._updater import Source
 from rlphase.objectives import categorical_loss, project
 
 _TOLERATED_SHARE, _TOLERATED_UPDATES = 0.05, 100

@@ -10,13 +10,13 @@ from rlphase._compiled import Metrics
 from rlphase._defaults import UnlessImages
 from rlphase._types import AnyOptimizer, Factory, Space
 from rlphase.acting._policy import EpsilonGreedy
-from rlphase.agents._agent import Agent
-from rlphase.agents._config import ReplayConfig, offline_weight, replay_buffer
 from rlphase.agents._dqn_schedules import FOR_IMAGES, default_schedules
-from rlphase.data._minibatch import Batch, Minibatch
+from rlphase.buffers._minibatch import Batch, Minibatch
+from rlphase.building._audit import is_noisy
+from rlphase.building._factories import check_outputs, choose_factory
+from rlphase.core._agent import Agent
+from rlphase.core._config import ReplayConfig, offline_weight, replay_buffer
 from rlphase.networks import MLP, Network
-from rlphase.networks._audit import is_noisy
-from rlphase.networks._factories import check_outputs, choose_factory
 from rlphase.networks._heads import ActionValueHead
 from rlphase.objectives._values import best_actions, conservative_loss, of_actions, value_loss
 from rlphase.optimizers import Adam

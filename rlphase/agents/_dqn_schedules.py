@@ -7,7 +7,7 @@ from gymnasium import spaces
 
 from rlphase.schedules import Linear
 from rlphase.spaces import Observations
-from rlphase.spaces._members import choices
+from rlphase.spaces._members import discrete_ranges
 
 _SHORTEST_EXPLORATION, _LONGEST_EXPLORATION = 5000, 50_000
 _STEPS_PER_STATE_AND_ACTION = 15
@@ -33,4 +33,4 @@ def _count_states(observations: Observations) -> int:
     """0 unless the observations are all choices."""
     if not all(isinstance(space, spaces.Discrete | spaces.MultiDiscrete) for space in observations.spaces):
         return 0
-    return math.prod(size for space in observations.spaces for size in choices(space)[1].ravel().tolist())
+    return math.prod(size for space in observations.spaces for size in discrete_ranges(space)[1].ravel().tolist())

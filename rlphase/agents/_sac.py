@@ -11,11 +11,11 @@ from rlphase._compiled import Metrics
 from rlphase._types import AnyOptimizer, Factory, Space
 from rlphase.acting._bounded_policies import SquashedGaussianPolicy
 from rlphase.agents import _twin_critics as shared
-from rlphase.agents._agent import Agent
-from rlphase.agents._config import replay_buffer
 from rlphase.agents._twin_critics import TwinCritics, TwinCriticsConfig
-from rlphase.data._minibatch import Minibatch
-from rlphase.networks._factories import choose_factory
+from rlphase.buffers._minibatch import Minibatch
+from rlphase.building._factories import choose_factory
+from rlphase.core._agent import Agent
+from rlphase.core._config import replay_buffer
 from rlphase.networks._heads import LinearHead
 from rlphase.optimizers import Adam
 from rlphase.phase import EVAL, TRAIN, PhaseContext, Phases

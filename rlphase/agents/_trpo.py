@@ -8,12 +8,12 @@ import tensorflow as tf
 from rlphase._compiled import Metrics
 from rlphase._types import AnyOptimizer, Factory, Nest, Space
 from rlphase.acting._distribution_policy import DistributionPolicy
-from rlphase.agents import _policy_gradients as shared
-from rlphase.agents._agent import Agent
-from rlphase.agents._config import RolloutConfig, rollout_buffer
-from rlphase.data._minibatch import Minibatch
-from rlphase.data._rollout import Rollout
-from rlphase.networks._factories import choose_factory
+from rlphase.agents import _on_policy as shared
+from rlphase.buffers._minibatch import Minibatch
+from rlphase.buffers._rollout import Rollout
+from rlphase.building._factories import choose_factory
+from rlphase.core._agent import Agent
+from rlphase.core._config import RolloutConfig, rollout_buffer
 from rlphase.networks._heads import LinearHead
 from rlphase.optimizers import LineSearch, NaturalGradient
 from rlphase.phase import PhaseContext

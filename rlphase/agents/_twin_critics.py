@@ -7,9 +7,9 @@ import tensorflow as tf
 
 from rlphase._types import Space
 from rlphase.acting._bounded_policies import Forward
-from rlphase.agents._clock import Clock
-from rlphase.agents._config import ReplayConfig, offline_weight
-from rlphase.data._minibatch import Minibatch
+from rlphase.buffers._minibatch import Minibatch
+from rlphase.core._clock import Clock
+from rlphase.core._config import ReplayConfig, offline_weight
 from rlphase.networks import MLP, Network
 from rlphase.networks._heads import LinearHead
 from rlphase.networks._network import has_state

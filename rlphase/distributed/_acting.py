@@ -6,8 +6,8 @@ import numpy as np
 import tensorflow as tf
 
 from rlphase.acting._actor import Actor
+from rlphase.checkpoints._registry import Registry
 from rlphase.phase import EVAL
-from rlphase.runs._registry import Registry
 
 _TOLERANCE = 0.05
 """Of the largest value. The learner may compute on a GPU, or in 16 bits."""

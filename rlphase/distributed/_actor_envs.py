@@ -7,8 +7,9 @@ from gymnasium.envs.registration import EnvSpec
 from gymnasium.vector import AutoresetMode
 
 from rlphase.acting._actor import Actor
-from rlphase.agents._clock import Clock
-from rlphase.agents._sources import RemoteEnvs
+from rlphase.checkpoints._registry import Registry
+from rlphase.core._clock import Clock
+from rlphase.core._sources import RemoteEnvs
 from rlphase.distributed._acting import Acting
 from rlphase.distributed._blueprint import blueprint
 from rlphase.distributed._exploration import explorations
@@ -17,7 +18,6 @@ from rlphase.distributed._processes import Died, Processes
 from rlphase.distributed._remote_collector import RemoteCollector
 from rlphase.distributed._runner import Job, Outline
 from rlphase.distributed._team import LOST, Team
-from rlphase.runs._registry import Registry
 from rlphase.schedules import Rate
 
 _SECONDS_BETWEEN_LOOKS = 1.0

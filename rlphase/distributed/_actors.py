@@ -9,12 +9,12 @@ import numpy as np
 
 from rlphase._checks import check_count, check_number
 from rlphase._types import Env
+from rlphase.checkpoints._registry import Registry
 from rlphase.distributed._actor_envs import ActorEnvs, Settings
 from rlphase.distributed._blueprint import blueprint
 from rlphase.distributed._exploration import explorations
 from rlphase.distributed._processes import PLACEMENT_TIMEOUT, Demand, serialized, started
 from rlphase.distributed._runner import Runner
-from rlphase.runs._registry import Registry
 from rlphase.schedules import Rate, check_rate
 
 _FIX = " Or lower count or cpus_per_actor; or raise placement_timeout, if the cluster grows by itself."

@@ -7,13 +7,13 @@ from typing import Any
 
 import numpy as np
 
-from rlphase import _defaults, _stack
-from rlphase.agents._agent import Agent
-from rlphase.data._replay import never_filled
+from rlphase import _defaults, _keras_compat
+from rlphase._dtype_policy import under_policy
+from rlphase.buffers._replay import never_filled
+from rlphase.checkpoints._registry import Construction, Registry
+from rlphase.core._agent import Agent
 from rlphase.distributed._processes import serialized
-from rlphase.networks._dtype_policy import under_policy
 from rlphase.optimizers import Adam, Optimizer
-from rlphase.runs._registry import Construction, Registry
 
 
 def blueprint(registry: Registry) -> bytes:
@@ -43,7 +43,7 @@ def _recipe(registry: Registry) -> tuple[Construction, int]:
 
 
 def _substitute(part: Any) -> Any:
-    if isinstance(part, (Optimizer, *_stack.OPTIMIZER_TYPES)):  # It is tied to variables, and will never run.
+    if isinstance(part, (Optimizer, *_keras_compat.OPTIMIZER_TYPES)):  # It is tied to variables, and will never run.
         return Adam, (0.001,)
     if isinstance(part, Agent):
         return _built, (*_recipe(part.registry), part.actor.get_weights())
@@ -63,6 +63,6 @@ def reseed(agent: Agent[Any], seed: int) -> None:
     """Sets an agent on a course of its own from here: its exploration, its draws and its layers' noise."""
     randomness = agent.registry.randomness
     randomness.restart(seed)
-    for variable in (each for network in agent.networks.values() for each in _stack.seeds(network)):
+    for variable in (each for network in agent.networks.values() for each in _keras_compat.seeds(network)):
         values: np.ndarray = randomness.building.integers(2**31, size=tuple(variable.shape))
         variable.assign(values.astype(variable.dtype.as_numpy_dtype))

@@ -10,9 +10,9 @@ import numpy as np
 
 from rlphase._checks import check_count
 from rlphase._types import Env
-from rlphase.agents._agent import Agent
 from rlphase.agents._dqn import DQN
 from rlphase.agents._ppo import PPO
+from rlphase.core._agent import Agent
 from rlphase.distributed._cluster import connected
 from rlphase.distributed._exchange import Contribution, Shared, Weights
 from rlphase.distributed._processes import Demand, Died, Future, Processes, serialized, started

@@ -5,21 +5,22 @@ from typing import Any, NamedTuple
 import numpy as np
 import tensorflow as tf
 
-from rlphase import _stack, _stored
+from rlphase import _keras_compat
 from rlphase._compiled import Compiler
-from rlphase.acting._statistics import Episode
-from rlphase.agents._agent import Agent
+from rlphase._metrics import Total
+from rlphase._storage import _format
+from rlphase.acting._episodes import Episode
+from rlphase.core._agent import Agent
 from rlphase.networks._scope import keeps_statistics
 from rlphase.optimizers._optimizer import count_skipped
 from rlphase.optimizers._shared import blend
-from rlphase.runs._means import Total
 
 
 class Shared(NamedTuple):
     """What a worker starts a turn from."""
 
     weights: list[np.ndarray]
-    moments: list[_stored.Moments]
+    moments: list[_format.Moments]
     steps: int
 
 
@@ -28,7 +29,7 @@ class Contribution(NamedTuple):
 
     weights: list[np.ndarray]
     """Where the turn left the weights. With `Shared.weights` that gives the deltas, without rounding."""
-    moments: list[_stored.Moments]
+    moments: list[_format.Moments]
     """Of this turn's observations alone."""
     steps: int
     updates: int
@@ -49,21 +50,25 @@ class Weights:
     def __init__(self, agent: Agent[Any]) -> None:
         self._agent, self._preprocessor = agent, agent.actor.preprocessor
         networks = [network for name, network in agent.networks.items() if name != "target"]
-        self._variables = [_stack.raw(weight) for network in networks for weight in network.weights]
-        self._trainable = {id(_stack.raw(weight)) for network in networks for weight in network.trainable_weights}
+        self._variables = [_keras_compat.raw(weight) for network in networks for weight in network.weights]
+        self._trainable = {
+            id(_keras_compat.raw(weight)) for network in networks for weight in network.trainable_weights
+        }
         wrapped = [
             layer.layer
             for net in networks
-            for layer in _stack.sublayers(net)
+            for layer in _keras_compat.sublayers(net)
             if keeps_statistics(layer) and hasattr(layer, "layer")
         ]
-        self._rescaled = {id(_stack.raw(layer.weights[0])) for layer in wrapped}
+        self._rescaled = {id(_keras_compat.raw(layer.weights[0])) for layer in wrapped}
         self._target_pairs = []
         if "target" in agent.networks:
-            online, target = (map(_stack.raw, agent.networks[name].weights) for name in ("online", "target"))
-            self._target_pairs = [pair for pair in zip(online, target, strict=True) if not _stack.is_seed(pair[1])]
+            online, target = (map(_keras_compat.raw, agent.networks[name].weights) for name in ("online", "target"))
+            self._target_pairs = [
+                pair for pair in zip(online, target, strict=True) if not _keras_compat.is_seed(pair[1])
+            ]
         # In one call each: variable by variable, an exchange would take as long as a small network's turn.
-        self._read = _stack.variable_reader([(variable.handle, variable.dtype) for variable in self._variables])
+        self._read = _keras_compat.variable_reader([(variable.handle, variable.dtype) for variable in self._variables])
         self._compiler = Compiler("graph")
 
     def read(self) -> list[np.ndarray]:

@@ -3,8 +3,8 @@
 import collections
 import math
 
-from rlphase.agents._clock import Clock
-from rlphase.data._buffer import Buffer
+from rlphase.buffers._buffer import Buffer
+from rlphase.core._clock import Clock
 from rlphase.distributed._team import Arrival, Team
 
 _MESSAGES_AHEAD = 2

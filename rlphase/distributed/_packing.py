@@ -8,7 +8,7 @@ from typing import NamedTuple
 import numpy as np
 
 from rlphase._compiled import map_tensors
-from rlphase.data._transitions import Transitions
+from rlphase.envs._transitions import Transitions
 from rlphase.spaces import Leaves
 
 

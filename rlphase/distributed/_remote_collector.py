@@ -4,15 +4,15 @@ import time
 import warnings
 from collections.abc import Callable, Sequence
 
+from rlphase._metrics import Total
 from rlphase._types import Env
 from rlphase.acting._collector import Snapshot
-from rlphase.acting._statistics import Episode
-from rlphase.agents._clock import Clock
-from rlphase.data._transitions import Transitions
+from rlphase.acting._episodes import Episode
+from rlphase.core._clock import Clock
 from rlphase.distributed._pacing import Rounds, Streams
 from rlphase.distributed._packing import unpack
 from rlphase.distributed._team import Arrival
-from rlphase.runs._means import Total
+from rlphase.envs._transitions import Transitions
 
 _SECONDS_BETWEEN_LOOKS = 0.1
 

@@ -7,16 +7,16 @@ from typing import NamedTuple
 
 from gymnasium.vector import AutoresetMode
 
+from rlphase._metrics import Means, Total
 from rlphase._types import Env, Space
 from rlphase.acting._collector import Collector
+from rlphase.acting._episodes import Episode
 from rlphase.acting._policy import Policy
-from rlphase.acting._statistics import Episode
 from rlphase.distributed._acting import Acting, ActingWeights, Behavior
 from rlphase.distributed._blueprint import build, reseed
 from rlphase.distributed._exploration import Exploration, ExploringPolicy
 from rlphase.distributed._packing import Packed, pack
 from rlphase.envs._checks import check_env, env_count, space_of, step_limit
-from rlphase.runs._means import Means, Total
 
 
 class Outline(NamedTuple):

@@ -7,11 +7,11 @@ from gymnasium.vector import AutoresetMode
 
 from rlphase._types import Env
 from rlphase.acting._collector import Collector
-from rlphase.agents._agent import Agent
-from rlphase.data._normalizer import Moments
-from rlphase.data._transitions import Transitions
+from rlphase.core._agent import Agent
 from rlphase.distributed._blueprint import reseed
 from rlphase.distributed._exchange import Contribution, Shared, Weights
+from rlphase.envs._transitions import Transitions
+from rlphase.inputs._normalizer import Moments
 
 
 class Worker:

@@ -8,7 +8,7 @@ import numpy as np
 import tensorflow as tf
 from gymnasium.vector import AutoresetMode
 
-from rlphase import _stored
+from rlphase._storage import _format
 from rlphase._types import Nest
 from rlphase.envs import _info
 from rlphase.envs._autoreset import Autoreset
@@ -131,14 +131,14 @@ class SingleEnv:
             generator.bit_generator.state = state
         return True
 
-    def episode(self, generator_now: Any) -> _stored.PlayedEpisode | None:
+    def episode(self, generator_now: Any) -> _format.PlayedEpisode | None:
         """What `play_again` needs, or None if the episode has grown too long to keep."""
         if self._origin is None:
             return None
         seed, generator = self._origin
         return {"seed": seed, "generator": generator, "actions": np.array(self._played), "generator_now": generator_now}
 
-    def play_again(self, episode: _stored.PlayedEpisode) -> tuple[Observed, float] | None:
+    def play_again(self, episode: _format.PlayedEpisode) -> tuple[Observed, float] | None:
         """Leads the env through a saved episode. Gives what it then shows and has paid; None if it went another way."""
         if episode["seed"] is None and not self._set_generator_state(episode["generator"]):
             return None

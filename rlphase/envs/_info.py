@@ -9,7 +9,7 @@ from gymnasium import spaces
 from rlphase._types import Env
 from rlphase.envs._checks import all_have, is_vector, space_of, wrapper_attribute
 from rlphase.spaces import MASK
-from rlphase.spaces._actions import has_choices
+from rlphase.spaces._actions import has_discrete_part
 
 Infos: TypeAlias = dict[str, Any] | list[dict[str, Any]]
 
@@ -58,7 +58,7 @@ def mask_method(env: Env) -> Callable[[], Any] | None:
     observation_space = space_of(env, "observation")
     if isinstance(observation_space, spaces.Dict) and MASK in observation_space.spaces:
         return None
-    if not has_choices(space_of(env, "action")):
+    if not has_discrete_part(space_of(env, "action")):
         return None
     if not is_vector(env):
         method = wrapper_attribute(env, "action_masks")

@@ -7,7 +7,7 @@ from typing import Any
 import keras
 import tensorflow as tf
 
-from rlphase import _stack
+from rlphase import _keras_compat
 from rlphase._checks import check_type
 from rlphase.networks import _recurrent, _scope
 from rlphase.networks._flags import describe_layer
@@ -51,7 +51,7 @@ def unwrap(network: Network, *, name: str | None = None) -> Any:
     check_type("network", network, Network)
     if name is None:
         return _sources.get(network, network)
-    layers = [network, *_stack.sublayers(network)]
+    layers = [network, *_keras_compat.sublayers(network)]
     candidates = [*layers, *(_sources[layer] for layer in layers if layer in _sources)]
     found = {id(each): each for each in candidates if getattr(each, "name", None) == name}
     if len(found) != 1:
@@ -71,7 +71,7 @@ def _adapter(source: Any) -> Network:
     _check_is_layer(source)
     if is_recurrent(source):
         return _recurrent.in_steps(source)
-    buried = [layer for layer in _stack.sublayers(source) if is_recurrent(layer) or isinstance(layer, Network)]
+    buried = [layer for layer in _keras_compat.sublayers(source) if is_recurrent(layer) or isinstance(layer, Network)]
     if not buried:
         return _Stateless(source)
     if _can_unpack(source):
@@ -80,7 +80,7 @@ def _adapter(source: Any) -> Network:
         return _recurrent.ExplicitState(source, states)
     # An RNN layer may run over a window inside one observation. The inputs will show whether it does.
     windows = [layer for layer in buried if isinstance(layer, keras.layers.RNN) and not layer.stateful]
-    inside_windows = {id(part) for layer in windows for part in (layer, *_stack.sublayers(layer))}
+    inside_windows = {id(part) for layer in windows for part in (layer, *_keras_compat.sublayers(layer))}
     for layer in buried:
         if id(layer) not in inside_windows:
             raise _buried(layer, source)
@@ -142,7 +142,7 @@ class _Windowed(_Stateless):
         # Keras itself adds a last axis of length 1.
         lacks_time = any(len(entry.shape) > x.shape.rank and entry.shape[-1] != 1 for x, entry in zip(given, declared))
         if lacks_time or len(declared) > len(given):
-            raise _buried(next(filter(is_recurrent, _stack.sublayers(self.layer))), self.layer)
+            raise _buried(next(filter(is_recurrent, _keras_compat.sublayers(self.layer))), self.layer)
         return super().call(inputs, state, phase=phase)
 
 
@@ -210,7 +210,7 @@ class _Unpacked(Chain):
             declared
             and rnns
             and len(declared[0].shape) == len(input_shape)
-            and _stack.first_input(rnns[0]).shape[1] != 1
+            and _keras_compat.first_input(rnns[0]).shape[1] != 1
         ):
             self.whole = _Stateless(self._model)
 

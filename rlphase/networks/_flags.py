@@ -8,7 +8,7 @@ from typing import Any
 
 import keras
 
-from rlphase import _stack
+from rlphase import _keras_compat
 from rlphase.phase import PhaseContext
 
 _ANY_KEYWORD = "**"
@@ -41,7 +41,7 @@ def keeps_statistics(layer: Any) -> bool:
 def training_flag(layer: Any, phase: PhaseContext) -> bool:
     if keeps_statistics(layer):
         return phase.training and layer.trainable
-    stock = next(kind for kind in type(layer).__mro__ if _stack.is_stock(kind))
+    stock = next(kind for kind in type(layer).__mro__ if _keras_compat.is_stock(kind))
     runs_users_code = isinstance(layer, keras.Model | keras.layers.Lambda) or "training" not in parameters(stock)
     return phase.training if runs_users_code else phase.stochastic
 
@@ -58,7 +58,7 @@ def call_with_flags(layer: Any, call: Callable[..., Any], phase: PhaseContext, a
         args, kwargs = bound.args, bound.kwargs
     if "training" in names or _ANY_KEYWORD not in names or layer in _rejecting_flag:
         return call(*args, **kwargs)
-    if _stack.is_stock(type(layer).call) and "training" not in kwargs:
+    if _keras_compat.is_stock(type(layer).call) and "training" not in kwargs:
         return call(*args, **kwargs)
     try:
         return call(*args, **kwargs | {"training": training_flag(layer, phase)})

@@ -10,7 +10,7 @@ from typing import Any
 
 import tensorflow as tf
 
-from rlphase import _stack
+from rlphase import _keras_compat
 from rlphase.networks._flags import describe_layer, takes_flag
 from rlphase.phase import PhaseContext
 
@@ -35,13 +35,13 @@ def has_hidden_layers(network: Any) -> bool:
 
 def constant_weights(network: Any) -> list[tf.Variable]:
     """The weights of frozen hidden layers. They are not the network's, so several networks may share them."""
-    return [_stack.raw(weight) for layer in _record(network).constants for weight in layer.weights]
+    return [_keras_compat.raw(weight) for layer in _record(network).constants for weight in layer.weights]
 
 
 def adopt_constants(network: Any) -> None:
     record = _record(network)
     for layer in record.constants:
-        _stack.adopt_layer(network, layer)
+        _keras_compat.adopt_layer(network, layer)
     record.constants = []
 
 
@@ -65,35 +65,35 @@ def adopt(network: Any, called: Sequence[Any], phase: PhaseContext) -> None:
 
 def _take_in(network: Any, layer: Any) -> bool:
     """Returns whether the layer had anything new to the network."""
-    tracked = _stack.sublayers(network)
+    tracked = _keras_compat.sublayers(network)
     if any(layer is each for each in tracked):
         return False
-    known = {*map(id, map(_stack.raw, network.weights)), *map(id, constant_weights(network))}
-    has_new_weights = any(id(_stack.raw(weight)) not in known for weight in layer.weights)
-    parts = [layer, *_stack.sublayers(layer)]
+    known = {*map(id, map(_keras_compat.raw, network.weights)), *map(id, constant_weights(network))}
+    has_new_weights = any(id(_keras_compat.raw(weight)) not in known for weight in layer.weights)
+    parts = [layer, *_keras_compat.sublayers(layer)]
     if has_new_weights and (layer.trainable_weights or any(map(_may_write, parts))):
-        _stack.adopt_layer(network, layer)
+        _keras_compat.adopt_layer(network, layer)
         for part in parts:
-            _stack.keep_seed_in_variable(part)
+            _keras_compat.keep_seed_in_variable(part)
         return True
     if has_new_weights:
         _record(network).constants.append(layer)
     if _has_no_noise(layer):
         return has_new_weights
-    _stack.keep_seed_in_variable(layer)
-    known_seeds = set(map(id, _stack.seeds(network)))
-    new_seeds = [seed for seed in _stack.own_seeds(layer) if id(seed) not in known_seeds]
+    _keras_compat.keep_seed_in_variable(layer)
+    known_seeds = set(map(id, _keras_compat.seeds(network)))
+    new_seeds = [seed for seed in _keras_compat.own_seeds(layer) if id(seed) not in known_seeds]
     for seed in new_seeds:
-        _stack.adopt_seed(network, seed)
+        _keras_compat.adopt_seed(network, seed)
     return has_new_weights or bool(new_seeds)
 
 
 def _may_write(layer: Any) -> bool:
     """Writes outside training are refused, so a layer that writes has to be told of training."""
-    return layer.trainable and takes_flag(layer) and bool(_stack.own_state(layer))
+    return layer.trainable and takes_flag(layer) and bool(_keras_compat.own_state(layer))
 
 
 def _has_no_noise(layer: Any) -> bool:
     """Whether this is a stock layer whose rates of dropout are all zero."""
     rates = [getattr(layer, name) for name in ("rate", "dropout", "recurrent_dropout") if hasattr(layer, name)]
-    return _stack.is_stock(type(layer)) and bool(rates) and not any(rates)
+    return _keras_compat.is_stock(type(layer)) and bool(rates) and not any(rates)

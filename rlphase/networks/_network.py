@@ -1,20 +1,25 @@
 """The base class of everything that an agent calls."""
 
+import contextlib
+import contextvars
 import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import keras
 import numpy as np
 import tensorflow as tf
 
-from rlphase import _stack
+from rlphase import _keras_compat
 from rlphase._compiled import fold_time, unfold_time
 from rlphase.networks import _scope
 from rlphase.phase import EVAL, PhaseContext, check_phase
 
 _added_losses: weakref.WeakKeyDictionary["Network", list[tf.Tensor]] = weakref.WeakKeyDictionary()
 """For each network that has run, the losses that its layers added in its latest pass."""
+_pass_listeners: contextvars.ContextVar[tuple[Callable[["Network", PhaseContext], None], ...]] = contextvars.ContextVar(
+    "pass_listeners", default=()
+)
 
 
 class Network(keras.layers.Layer):
@@ -60,7 +65,7 @@ class Network(keras.layers.Layer):
     @property
     def losses(self) -> list[tf.Tensor]:
         """The regularisers' penalties, and the losses that layers added in the latest pass."""
-        return [*_added_losses.get(self, ()), *_stack.regularizer_losses(self)]
+        return [*_added_losses.get(self, ()), *_keras_compat.regularizer_losses(self)]
 
     def _run(self, phase: PhaseContext, example: Callable[[], Any], compute: Callable[[], Any]) -> Any:
         check_phase(phase)
@@ -79,6 +84,8 @@ class Network(keras.layers.Layer):
             results = compute()
         if outermost:
             _added_losses[self] = scope.losses
+            for listener in _pass_listeners.get():
+                listener(self, phase)
         return results
 
     def _state(self, state: Any, inputs: Any) -> Any:
@@ -180,6 +187,16 @@ def _as_tensors(nest: Any) -> Any:
     return tf.nest.map_structure(convert, nest)
 
 
+@contextlib.contextmanager
+def passes_heard_by(listener: Callable[[Network, PhaseContext], None]) -> Iterator[None]:
+    """Tells `listener` the network and the phase of each outermost forward pass inside the block."""
+    token = _pass_listeners.set((*_pass_listeners.get(), listener))
+    try:
+        yield
+    finally:
+        _pass_listeners.reset(token)
+
+
 def has_run(network: Network) -> bool:
     return network in _added_losses
 
@@ -191,7 +208,7 @@ def has_state(network: Network) -> bool:
 def networks_holding(variables: Sequence[tf.Variable]) -> list[Network]:
     """The networks that hold any of these variables. Optimizers find seeds and statistics through them."""
     wanted = set(map(id, variables))
-    return [net for net in list(_added_losses) if any(id(_stack.raw(w)) in wanted for w in net.weights)]
+    return [net for net in list(_added_losses) if any(id(_keras_compat.raw(w)) in wanted for w in net.weights)]
 
 
 def penalties(*networks: Network) -> Any:

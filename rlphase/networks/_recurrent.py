@@ -7,7 +7,7 @@ import keras
 import numpy as np
 import tensorflow as tf
 
-from rlphase import _stack
+from rlphase import _keras_compat
 from rlphase.networks._flags import describe_layer
 from rlphase.networks._network import Network
 from rlphase.phase import EVAL, PhaseContext
@@ -24,7 +24,7 @@ def is_recurrent(layer: Any) -> bool:
 
 def overrides(layer: Any, *methods: str) -> bool:
     """Whether a class of the user's defines any of these methods."""
-    custom = [kind for kind in type(layer).__mro__ if not _stack.is_stock(kind) and kind is not object]
+    custom = [kind for kind in type(layer).__mro__ if not _keras_compat.is_stock(kind) and kind is not object]
     return any(name in vars(kind) for kind in custom for name in methods)
 
 
@@ -73,7 +73,7 @@ class Cell(Network):
         state = zeros(self.cell.state_size)
         state = state if isinstance(state, list) else [state]
         if recurrent.built and overrides(recurrent, "get_initial_state"):
-            return tf.nest.pack_sequence_as(state, tf.nest.flatten(_stack.initial_state(recurrent, batch_size)))
+            return tf.nest.pack_sequence_as(state, tf.nest.flatten(_keras_compat.initial_state(recurrent, batch_size)))
         return state
 
     def call(self, inputs: Any, state: Any, *, phase: PhaseContext) -> tuple[Any, Any]:
@@ -125,7 +125,7 @@ class CustomRNN(Cell):
             outputs = outputs[:, None] if layer.return_sequences else outputs
             return [outputs, *tf.nest.flatten(next_state)] if layer.return_state else outputs
 
-        with _stack.intercepted(next(filter(_stack.is_stock, type(self.layer).__mro__)), "call", step):
+        with _keras_compat.intercepted(next(filter(_keras_compat.is_stock, type(self.layer).__mro__)), "call", step):
             outputs = self.layer(inputs[:, None])
         if len(next_states) != 1:
             raise ValueError(self._refusal("does not run `super().call` exactly once"))
@@ -194,7 +194,7 @@ class ExplicitState(Network):
             )
         lacks_time = [len(entry.shape) == x.shape.rank + 1 for x, entry in zip(given, declared)]
         given = [x[:, None] if lacks else x for x, lacks in zip(given, lacks_time)]
-        with _stack.unrolled(self.model):  # XLA cannot differentiate their loops inside the loop over time.
+        with _keras_compat.unrolled(self.model):  # XLA cannot differentiate their loops inside the loop over time.
             results = tf.nest.flatten(self.model(tf.nest.pack_sequence_as(self.model.input, [*given, *state])))
         outputs = results[: -self._states]
         if any(lacks_time):

@@ -17,7 +17,7 @@ import keras
 import numpy as np
 import tensorflow as tf
 
-from rlphase import _stack
+from rlphase import _keras_compat
 from rlphase.networks import _hidden, _writes
 from rlphase.networks._flags import call_with_flags, describe_layer, keeps_statistics, parameters, training_flag
 from rlphase.phase import PhaseContext
@@ -85,7 +85,7 @@ def _call_in_phase(layer: Any, call: Callable[..., Any], /, *args: Any, **kwargs
 def _wrap(layer: Any, scope: Scope, *, unknown: bool = False) -> None:
     if id(layer) in scope.wrapped:
         return
-    call, add_loss = _stack.portable_call(layer), layer.add_loss
+    call, add_loss = _keras_compat.portable_call(layer), layer.add_loss
 
     @functools.wraps(call)
     def call_in_phase(*args: Any, **kwargs: Any) -> Any:
@@ -100,18 +100,18 @@ def _wrap(layer: Any, scope: Scope, *, unknown: bool = False) -> None:
 
     wrappers = {"call": tf.autograph.experimental.do_not_convert(call_in_phase), "add_loss": add_loss_to_pass}
     if "phase" in parameters(type(layer)):
-        wrappers |= _stack.with_optional_phase(layer)
+        wrappers |= _keras_compat.with_optional_phase(layer)
     scope.wrapped[id(layer)] = layer, {name: vars(layer).get(name) for name in wrappers}
     vars(layer).update(wrappers)
     if unknown:
         scope.unknown[id(layer)] = layer  # Its seed waits until the pass is over: Keras 2's Lambda forbids variables.
     else:
-        _stack.keep_seed_in_variable(layer)
-    _stack.clear_dropout_masks(layer)
+        _keras_compat.keep_seed_in_variable(layer)
+    _keras_compat.clear_dropout_masks(layer)
 
 
 def _wrap_sublayers(layer: Any, scope: Scope) -> None:
-    for sublayer in _stack.sublayers(layer):
+    for sublayer in _keras_compat.sublayers(layer):
         _wrap(sublayer, scope, unknown=id(layer) in scope.unknown)
 
 
@@ -122,7 +122,7 @@ def _unwrap(scope: Scope) -> None:
                 del vars(layer)[name]
             else:
                 vars(layer)[name] = value
-        _stack.clear_dropout_masks(layer)
+        _keras_compat.clear_dropout_masks(layer)
 
 
 def _on_layer_call(method: Callable[..., Any], layer: Any, /, *args: Any, **kwargs: Any) -> Any:
@@ -139,15 +139,15 @@ def _on_layer_call(method: Callable[..., Any], layer: Any, /, *args: Any, **kwar
 def _on_function_call(method: Callable[..., Any], function: Any, /, *args: Any, **kwargs: Any) -> Any:
     code = function.python_function
     is_layer_call = getattr(code, "__name__", "") in ("call", "__call__")
-    if _stack.is_stock(code) and not is_layer_call and not isinstance(code, keras.layers.Layer):
+    if _keras_compat.is_stock(code) and not is_layer_call and not isinstance(code, keras.layers.Layer):
         return method(function, *args, **kwargs)  # Such as the choice of a kernel in Keras 2's LSTM.
     args = tuple(map(_as_traced, args))
     kwargs = {name: _as_traced(value) for name, value in kwargs.items()}
     layer = getattr(code, "__self__", None)
     if isinstance(layer, keras.layers.Layer) and code.__name__ == "call":  # It bypasses the layer's wrapper.
         _wrap(layer, active(), unknown=True)
-        return _call_in_phase(layer, _stack.untraced(function), *args, **kwargs)
-    return _stack.untraced(function)(*args, **kwargs)
+        return _call_in_phase(layer, _keras_compat.untraced(function), *args, **kwargs)
+    return _keras_compat.untraced(function)(*args, **kwargs)
 
 
 def _as_traced(argument: Any) -> Any:
@@ -169,12 +169,12 @@ def forward_pass(network: Any, phase: PhaseContext, *, building: bool = False) -
     outer = current()
     scope = Scope(phase) if outer is None else dataclasses.replace(outer, phase=phase)
     # Wrapping changes the layers themselves, so threads take turns.
-    with _stack.lock:
+    with _keras_compat.lock:
         with _entered(scope), contextlib.ExitStack() as stack:
             if outer is None:
                 stack.callback(_unwrap, scope)
-                stack.enter_context(_stack.intercepted(keras.layers.Layer, "__call__", _on_layer_call))
-                stack.enter_context(_stack.intercepted(_stack.Function, "__call__", _on_function_call))
+                stack.enter_context(_keras_compat.intercepted(keras.layers.Layer, "__call__", _on_layer_call))
+                stack.enter_context(_keras_compat.intercepted(_keras_compat.Function, "__call__", _on_function_call))
             if outer is None or outer.phase != phase:
                 stack.enter_context(_writes.held_to(network, phase, building=building))
             _wrap(network, scope, unknown=outer is not None)

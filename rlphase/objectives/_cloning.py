@@ -8,7 +8,7 @@ _SMOOTHING = 0.02
 _LEAST_DEVIATION = 0.15
 
 
-def choice_loss(logits: tf.Tensor, actions: tf.Tensor) -> tf.Tensor:
+def discrete_cloning_loss(logits: tf.Tensor, actions: tf.Tensor) -> tf.Tensor:
     """The cross-entropy `[...]` of logits `[..., A]`, with a little of the label spread over the legal choices."""
     legal = logits > ILLEGAL / 2
     total = tf.reduce_sum(tf.where(legal, tf.nn.log_softmax(logits), 0.0), axis=-1)
@@ -16,7 +16,7 @@ def choice_loss(logits: tf.Tensor, actions: tf.Tensor) -> tf.Tensor:
     return -(1 - _SMOOTHING) * Softmax(logits).log_prob(actions) - _SMOOTHING * spread
 
 
-def amount_loss(gaussian: Gaussian, actions: tf.Tensor) -> tf.Tensor:
+def gaussian_cloning_loss(gaussian: Gaussian, actions: tf.Tensor) -> tf.Tensor:
     """The negative log likelihood `[B]` that actions `[B, D]` would have on average, with a little noise added."""
     blur = 0.5 * tf.square(_LEAST_DEVIATION * tf.exp(-gaussian.log_std))
     return tf.reduce_sum(blur, axis=-1) - gaussian.log_prob(actions)

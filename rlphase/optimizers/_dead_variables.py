@@ -5,7 +5,7 @@ import zlib
 
 import tensorflow as tf
 
-from rlphase import _stack
+from rlphase import _keras_compat
 from rlphase.optimizers._variables import Served
 
 IDLE_UPDATES = 100
@@ -15,7 +15,7 @@ class DeadVariableWatch:
     """Warns once of each variable that `IDLE_UPDATES` steps were meant to move, and did not."""
 
     def __init__(self, served: Served) -> None:
-        names = map(_stack.variable_name, served.only_trainable(served.given))
+        names = map(_keras_compat.variable_name, served.only_trainable(served.given))
         self._watched = [_Watched(name, variable) for name, variable in zip(names, served.trainable, strict=True)]
         self._looked_at = 0
 

@@ -6,7 +6,7 @@ from typing import Any
 import tensorflow as tf
 from keras.optimizers.schedules import LearningRateSchedule
 
-from rlphase import _stack
+from rlphase import _keras_compat
 from rlphase._checks import check_number
 from rlphase.optimizers._keras_slots import keras_slots
 from rlphase.optimizers._optimizer import Optimizer
@@ -26,7 +26,7 @@ class Gradient(Optimizer):
     """
 
     def __init__(self, keras_optimizer: Any, clip_norm: Rate | None = None) -> None:
-        if not isinstance(keras_optimizer, _stack.OPTIMIZER_TYPES):
+        if not isinstance(keras_optimizer, _keras_compat.OPTIMIZER_TYPES):
             raise TypeError(
                 f"Expected an optimizer from rlphase.optimizers or Keras, got {keras_optimizer!r}. "
                 "Pass an instance, such as rlphase.optimizers.Adam(1e-3)."
@@ -36,7 +36,7 @@ class Gradient(Optimizer):
                 "This Keras optimizer expects a scaled loss, and would shrink every step. Leave out its loss scaling: "
                 "rlphase scales the gradients of float16 layers itself."
             )
-        rate = _stack.learning_rate_setting(keras_optimizer)
+        rate = _keras_compat.learning_rate_setting(keras_optimizer)
         if rate is not None and not callable(rate):
             with tf.init_scope():
                 check_number("learning_rate", float(tf.convert_to_tensor(rate)), 0.0)
@@ -53,7 +53,7 @@ class Gradient(Optimizer):
     @learning_rate.setter
     def learning_rate(self, rate: float) -> None:
         check_number("learning_rate", rate, 0.0)
-        if callable(_stack.learning_rate_setting(self._keras)):
+        if callable(_keras_compat.learning_rate_setting(self._keras)):
             raise ValueError("This Keras optimizer follows a schedule. To assign its rate, create it with a number.")
         self._keras.learning_rate = rate
 
@@ -63,7 +63,7 @@ class Gradient(Optimizer):
                 f"This Keras {type(self._keras).__name__} already serves a set of variables, and its slots "
                 "belong to them. Create a new optimizer for each use."
             )
-        _stack.build_optimizer(self._keras, served.only_trainable(served.given))
+        _keras_compat.build_optimizer(self._keras, served.only_trainable(served.given))
         vars(self._keras)[_CLAIMED] = True
 
     def _own_slots(self) -> list[tf.Variable]:
@@ -71,11 +71,11 @@ class Gradient(Optimizer):
 
     def _guarded_by_itself(self, served: Served) -> list[tf.Variable]:
         epsilon = getattr(self._keras, "epsilon", 1.0)
-        is_stock = _stack.is_stock(type(self._keras)) and isinstance(epsilon, int | float)
+        is_stock = _keras_compat.is_stock(type(self._keras)) and isinstance(epsilon, int | float)
         return self._own_slots() if is_stock and fails_only_by_rate(served, epsilon) else []
 
     def _next_rate(self) -> tf.Tensor | None:
-        rate = _stack.learning_rate_setting(self._keras)
+        rate = _keras_compat.learning_rate_setting(self._keras)
         if isinstance(rate, LearningRateSchedule):
             rate = rate(tf.convert_to_tensor(self._keras.iterations))
         elif callable(rate):

@@ -11,7 +11,7 @@ from typing import Any
 import keras
 import tensorflow as tf
 
-from rlphase import _stack
+from rlphase import _keras_compat
 from rlphase.networks._scope import observed
 
 # Powers of two, by which floats scale exactly. The largest float16 is just under 2**16.
@@ -59,7 +59,7 @@ class ScalingTape:
 
     def _scale(self, gradients: list[Any], most: int) -> tf.Tensor:
         """The power of two that brings the largest gradient of the float16 layers near the aim."""
-        half = {id(_stack.raw(weight)) for layer in self._half_layers for weight in layer.weights}
+        half = {id(_keras_compat.raw(weight)) for layer in self._half_layers for weight in layer.weights}
         at_risk = [g for g, variable in zip(gradients, self._variables) if g is not None and id(variable) in half]
         largest = _largest(at_risk or gradients)
         power = tf.clip_by_value(tf.floor(_AIM - tf.math.log(largest) / tf.math.log(2.0)), 0, most)

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import tensorflow as tf
 from keras.optimizers.schedules import LearningRateSchedule
 
-from rlphase import _stack
+from rlphase import _keras_compat
 from rlphase._compiled import Metrics, map_tensors
 from rlphase.networks import Network
 from rlphase.objectives._objective import as_objective, fixed_reference
@@ -132,7 +132,7 @@ class Optimizer:
     @property
     def skipped(self) -> int:
         """How many steps changed nothing because they, their loss or their gradient were not finite."""
-        return 0 if self._served is None else int(_stack.value_of(self._counters)[_SKIPPED])
+        return 0 if self._served is None else int(_keras_compat.value_of(self._counters)[_SKIPPED])
 
     def check(self) -> None:
         """Raises `NonFiniteError` or warns of dead variables, if the latest steps call for it.
@@ -141,7 +141,7 @@ class Optimizer:
         """
         if self._served is None:
             return
-        counters = _stack.value_of(self._counters)
+        counters = _keras_compat.value_of(self._counters)
         if changed := self._served.newly_frozen_or_thawed():
             warnings.warn(
                 f"`trainable` of {', '.join(changed)} has changed, but an optimizer keeps to what it was at the "
@@ -281,7 +281,12 @@ class Optimizer:
             for name, value in sorted(vars(self).items())
             if name != "_counters"
         ]
-        return [_stack.raw(entry) for entries in lists for entry in entries if isinstance(entry, _stack.VARIABLE_TYPES)]
+        return [
+            _keras_compat.raw(entry)
+            for entries in lists
+            for entry in entries
+            if isinstance(entry, _keras_compat.VARIABLE_TYPES)
+        ]
 
     def _slots(self) -> list[tf.Variable]:
         return [slot for part in self._parts() for slot in part._own_slots()]
@@ -338,7 +343,7 @@ class Draws:
         self.state = tf.Variable([seed, 0], dtype=tf.int64, trainable=False)
 
     def uniform(self, size: int) -> tf.Tensor:
-        return _stack.portable_uniform([size], self.state.assign_add(tf.constant([0, 1], tf.int64)))
+        return _keras_compat.portable_uniform([size], self.state.assign_add(tf.constant([0, 1], tf.int64)))
 
     def normal(self, size: int) -> tf.Tensor:
         return tf.math.ndtri(self.uniform(size) + 2**-24)

@@ -8,7 +8,7 @@ from typing import Any
 import tensorflow as tf
 from keras.optimizers.schedules import LearningRateSchedule
 
-from rlphase import _stack
+from rlphase import _keras_compat
 from rlphase._types import AnyOptimizer
 from rlphase.networks import Network
 from rlphase.optimizers._gradient import Gradient, as_optimizer
@@ -55,8 +55,8 @@ def current_learning_rate(optimizer: Optimizer, steps: int) -> float | None:
 
 def unattached(optimizer: Any) -> Any:
     """A new optimizer with the same settings, which serves no variables yet."""
-    if isinstance(optimizer, _stack.OPTIMIZER_TYPES):
-        return _stack.fresh_optimizer(optimizer)
+    if isinstance(optimizer, _keras_compat.OPTIMIZER_TYPES):
+        return _keras_compat.fresh_optimizer(optimizer)
     fresh = copy.copy(optimizer)
     fresh._served = fresh._agent_clock = None
     fresh._traced = False

@@ -6,7 +6,7 @@ from typing import Any
 
 import tensorflow as tf
 
-from rlphase import _stack
+from rlphase import _keras_compat
 from rlphase.optimizers._problem import Outcome, Task
 from rlphase.optimizers._variables import Served, Tensors, choose, raw_variables, read, write
 from rlphase.optimizers._vectors import norm
@@ -63,7 +63,7 @@ class Global(Wrapper):
         def exchange() -> Tensors:
             steps, old, new = iter(outcome.step), read(self._shared), []
             for shared, start, now, trainable, local in zip(old, before, written, served.is_trainable, served.all):
-                value = shared if _stack.is_seed(local) else blend(shared, start, now, trainable=trainable)
+                value = shared if _keras_compat.is_seed(local) else blend(shared, start, now, trainable=trainable)
                 new.append(value + next(steps) if trainable else value)
             write(self._shared, choose(finite, new, old))
             # The section is left once its results exist, so they must wait for the writes.
@@ -71,7 +71,7 @@ class Global(Wrapper):
 
         values = self._section.run(exchange)
         for local, value, trainable in zip(served.all, values, served.is_trainable):
-            if not trainable and not _stack.is_seed(local):
+            if not trainable and not _keras_compat.is_seed(local):
                 local.assign(value)
         return outcome._replace(landing=served.only_trainable(values), finite=finite)
 
@@ -84,4 +84,8 @@ class _Section:
 
     def run(self, exchange: Any) -> Tensors:
         # An XLA program holds the variables that it writes from its start to its end.
-        return exchange() if _stack.inside_xla() else self._section.execute(exchange, exclusive_resource_access=False)
+        return (
+            exchange()
+            if _keras_compat.inside_xla()
+            else self._section.execute(exchange, exclusive_resource_access=False)
+        )

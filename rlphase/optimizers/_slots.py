@@ -4,7 +4,7 @@ from typing import Any
 
 import tensorflow as tf
 
-from rlphase import _stack
+from rlphase import _keras_compat
 from rlphase.optimizers._gradient import Gradient
 from rlphase.optimizers._keras_slots import wrapped_by
 from rlphase.optimizers._optimizer import Optimizer
@@ -34,7 +34,7 @@ def _keras_kind(optimizer: Any) -> str:
 def state_in_format_1(optimizer: Optimizer) -> list[tf.Variable]:
     """Format 1 has the slots that a Keras optimizer lists itself, in its order."""
     slots = [
-        _stack.optimizer_variables(part._keras) if isinstance(part, Gradient) else part._own_slots()
+        _keras_compat.optimizer_variables(part._keras) if isinstance(part, Gradient) else part._own_slots()
         for part in optimizer._parts()
     ]
     return [optimizer._counters, *(slot for own in slots for slot in own), *optimizer._generators()]

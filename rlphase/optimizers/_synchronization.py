@@ -5,7 +5,7 @@ from typing import Any
 
 import tensorflow as tf
 
-from rlphase import _stack
+from rlphase import _keras_compat
 from rlphase.optimizers._optimizer import Optimizer
 from rlphase.optimizers._problem import Outcome, Task
 from rlphase.optimizers._variables import Served, Tensors, only_if, raw_variables, read, subtracted
@@ -51,7 +51,7 @@ class Synchronization(Optimizer):
             ]
 
         for target, source, trainable in zip(served.all, sources, served.is_trainable):
-            if not trainable and not _stack.is_seed(target):
+            if not trainable and not _keras_compat.is_seed(target):
                 target.assign(tf.where(due, source, target))
         after = only_if(due, follow, before)
         return task.standing_still()._replace(step=subtracted(after, before), landing=after)

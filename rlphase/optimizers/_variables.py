@@ -6,7 +6,7 @@ from typing import Any, TypeAlias
 
 import tensorflow as tf
 
-from rlphase import _stack
+from rlphase import _keras_compat
 from rlphase.networks._network import networks_holding
 
 Tensors: TypeAlias = list[tf.Tensor]
@@ -25,13 +25,15 @@ class Served:
         self._flags = self._trainable_flags()
         self.is_trainable = [flag and raw.dtype.is_floating for flag, raw in zip(self._flags, self.all)]
         self.trainable = self.only_trainable(self.all)
-        self.seeds = _distinct([seed for network in networks for seed in _stack.seeds(network)])
-        weights = [_stack.raw(weight) for network in networks for weight in network.weights]
+        self.seeds = _distinct([seed for network in networks for seed in _keras_compat.seeds(network)])
+        weights = [_keras_compat.raw(weight) for network in networks for weight in network.weights]
         self.touched = _distinct([*self.all, *weights, *self.seeds])
 
     def _trainable_flags(self) -> list[bool]:
         # Keras 2 marks a frozen layer, but not its variables.
-        frozen = {id(_stack.raw(weight)) for network in self._networks for weight in network.non_trainable_weights}
+        frozen = {
+            id(_keras_compat.raw(weight)) for network in self._networks for weight in network.non_trainable_weights
+        }
         return [bool(given.trainable) and id(raw) not in frozen for given, raw in zip(self.given, self.all)]
 
     def only_trainable(self, entries: Sequence[Any]) -> list[Any]:
@@ -40,7 +42,9 @@ class Served:
     def newly_frozen_or_thawed(self) -> list[str]:
         """The names of the variables whose `trainable` has changed since the last look."""
         before, self._flags = self._flags, self._trainable_flags()
-        return [repr(_stack.variable_name(v)) for v, old, new in zip(self.given, before, self._flags) if old != new]
+        return [
+            repr(_keras_compat.variable_name(v)) for v, old, new in zip(self.given, before, self._flags) if old != new
+        ]
 
     def zero_step(self) -> Tensors:
         return [tf.zeros(variable.shape, variable.dtype) for variable in self.trainable]
@@ -59,7 +63,7 @@ def _check_matching(name: str, others: Sequence[Any], variables: Sequence[Any]) 
     for index, (other, variable) in enumerate(zip(others, variables)):
         if tuple(other.shape) != tuple(variable.shape):
             raise ValueError(
-                f"Variable {index}, {_stack.variable_name(variable)!r}, has shape {tuple(variable.shape)}, but "
+                f"Variable {index}, {_keras_compat.variable_name(variable)!r}, has shape {tuple(variable.shape)}, but "
                 f"its counterpart in {name} has shape {tuple(other.shape)}. Use one architecture for both."
             )
 
@@ -69,11 +73,11 @@ def _distinct(variables: Sequence[tf.Variable]) -> list[tf.Variable]:
 
 
 def raw_variables(name: str, variables: Any) -> list[tf.Variable]:
-    if not isinstance(variables, Sequence) or not all(isinstance(v, _stack.VARIABLE_TYPES) for v in variables):
+    if not isinstance(variables, Sequence) or not all(isinstance(v, _keras_compat.VARIABLE_TYPES) for v in variables):
         raise TypeError(f"{name} must be a list of variables, such as `network.weights`; got {variables!r}.")
     if not variables:
         raise ValueError(f"{name} is empty. A network has weights only after it has been called once.")
-    return [_stack.raw(variable) for variable in variables]
+    return [_keras_compat.raw(variable) for variable in variables]
 
 
 def apply_deltas(variables: Sequence[Any], deltas: Sequence[Any]) -> None:
@@ -93,7 +97,7 @@ def read(variables: Sequence[tf.Variable]) -> Tensors:
 
 
 def write(variables: Sequence[tf.Variable], values: Sequence[tf.Tensor]) -> None:
-    with _stack.lock:  # A probe in another thread would put back the values from before.
+    with _keras_compat.lock:  # A probe in another thread would put back the values from before.
         for variable, value in zip(variables, values, strict=True):
             variable.assign(value, read_value=False)
 

@@ -10,7 +10,7 @@ from typing import Any
 
 import tensorflow as tf
 
-from rlphase import _stack
+from rlphase import _keras_compat
 from rlphase._compiled import fused
 from rlphase.optimizers._variables import Tensors
 
@@ -21,7 +21,9 @@ _MOST_ENTRIES_TO_PACK = 2**14
 def to_vector(tensors: Sequence[tf.Tensor]) -> tf.Tensor:
     dtype = tf.float64 if any(tensor.dtype == tf.float64 for tensor in tensors) else tf.float32
     # Fused with its neighbours, a concatenation becomes masked loads, which can be a hundred times slower.
-    return _stack.stored(tf.concat([_stack.stored(tf.reshape(tf.cast(x, dtype), [-1])) for x in tensors], axis=0))
+    return _keras_compat.stored(
+        tf.concat([_keras_compat.stored(tf.reshape(tf.cast(x, dtype), [-1])) for x in tensors], axis=0)
+    )
 
 
 def from_vector(vector: tf.Tensor, like: Sequence[Any]) -> Tensors:

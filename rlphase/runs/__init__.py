@@ -1,1 +1,1 @@
-"""What surrounds training: evaluation, progress, logs, plots, checkpoints and export."""
+"""Records how training goes."""

@@ -12,7 +12,7 @@ from typing import Any
 import filelock
 from keras.optimizers.schedules import LearningRateSchedule
 
-from rlphase import _archive
+from rlphase._storage import _archive
 from rlphase._types import Row
 from rlphase.runs._logs import Events, MetricsFile, is_metrics_file
 

@@ -12,9 +12,9 @@ from typing import Any
 
 import tensorflow as tf
 
-from rlphase import _archive
+from rlphase._storage import _archive
+from rlphase._text import as_cell, from_cell, printable
 from rlphase._types import Row
-from rlphase.runs._text import as_cell, from_cell, printable
 
 
 class MetricsFile:

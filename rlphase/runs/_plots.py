@@ -7,8 +7,8 @@ from typing import Any
 
 import numpy as np
 
-from rlphase._archive import as_path
 from rlphase._checks import import_extra
+from rlphase._storage._archive import as_path
 from rlphase.phase import EVAL
 from rlphase.runs._folder import metrics_path
 from rlphase.runs._logs import read_metrics

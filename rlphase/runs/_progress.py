@@ -10,7 +10,7 @@ from rich import progress
 from rich.console import Console
 from rich.table import Column
 
-from rlphase.runs._text import printable
+from rlphase._text import printable
 
 _SHOWN = {
     "train/return": "return {:.1f}",

@@ -5,14 +5,15 @@ from typing import Any, Protocol
 
 import tensorflow as tf
 
-from rlphase import _stack, _stored
-from rlphase._archive import PathLike
+from rlphase import _keras_compat
+from rlphase._storage import _format
+from rlphase._storage._archive import PathLike
 from rlphase._types import Row
 from rlphase.acting._policy import Policy
-from rlphase.runs import _checkpoints
+from rlphase.checkpoints import _file
+from rlphase.checkpoints._registry import LEARNERS, Registry
 from rlphase.runs._folder import Folder
 from rlphase.runs._logs import read_metrics
-from rlphase.runs._registry import LEARNERS, Registry
 
 
 class Trainee(Protocol):
@@ -37,7 +38,7 @@ def config_of(agent: Trainee) -> dict[str, Any]:
 
 def has_finite_weights(agent: Trainee) -> bool:
     registry = agent.registry
-    weights = [_stack.raw(weight) for network in registry.all_networks().values() for weight in network.weights]
+    weights = [_keras_compat.raw(weight) for network in registry.all_networks().values() for weight in network.weights]
     weights += [weight for _, each in registry.with_learner() for group in each.variables.values() for weight in group]
     return all(tf.reduce_all(tf.math.is_finite(weight)) for weight in weights if weight.dtype.is_floating)
 
@@ -50,7 +51,7 @@ def resume(agent: Trainee, folder: Folder) -> tuple[int | None, dict[str, Any]]:
     if not folder.latest.exists():
         history = _logged(folder, 0, agent.steps) if agent.steps and folder.was_written_by(config_of(agent)) else []
         return None, {"history": history}
-    checkpoint = _checkpoints.read(folder.latest)
+    checkpoint = _file.read(folder.latest)
     steps, updates = _counts(checkpoint)
     run = checkpoint["run"] or {}
     history = run.get("history", [])
@@ -67,11 +68,11 @@ def resume(agent: Trainee, folder: Folder) -> tuple[int | None, dict[str, Any]]:
 
 def best_return(folder: Folder) -> float:
     """That of best.ckpt, which may be newer than the latest checkpoint."""
-    run = _checkpoints.read(folder.best)["run"] if folder.best.exists() else None
+    run = _file.read(folder.best)["run"] if folder.best.exists() else None
     return (run or {}).get("eval/return", -math.inf)
 
 
-def _counts(checkpoint: _stored.Checkpoint) -> tuple[int, int]:
+def _counts(checkpoint: _format.Checkpoint) -> tuple[int, int]:
     parts = checkpoint["parts"]
     clock = parts.get("clock") or parts[LEARNERS + "clock"]
     return clock["steps"], clock["updates"]

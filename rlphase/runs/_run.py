@@ -13,18 +13,19 @@ from typing import Any, TypeAlias
 import numpy as np
 from gymnasium.vector import AutoresetMode
 
-from rlphase._archive import PathLike
 from rlphase._checks import check_count
+from rlphase._metrics import Means, Total
 from rlphase._signals import HeldSignals, left_half_done
+from rlphase._storage._archive import PathLike
 from rlphase._types import Env, Row
-from rlphase.acting._statistics import Episode
+from rlphase.acting._episodes import Episode
+from rlphase.checkpoints import _file
 from rlphase.envs._checks import is_vector
 from rlphase.envs._playing import check_env_of
 from rlphase.optimizers._dead_variables import IDLE_UPDATES
-from rlphase.runs import _checkpoints, _resuming
+from rlphase.runs import _resuming
 from rlphase.runs._evaluation import evaluate, metrics_of
 from rlphase.runs._folder import Folder, opened
-from rlphase.runs._means import Means, Total
 from rlphase.runs._progress import Progress
 from rlphase.runs._resuming import Trainee
 
@@ -211,7 +212,7 @@ class Run:
         mode = None if hasattr(options.eval_env.unwrapped, "autoreset_mode") else mode
         result = evaluate(agent, options.eval_env, options.eval_episodes, seed=agent.seed + 1, autoreset_mode=mode)
         if self._folder is not None and result.mean_return > self._best:
-            _checkpoints.save(agent.registry, self._folder.best, memory=False, run={"eval/return": result.mean_return})
+            _file.save(agent.registry, self._folder.best, memory=False, run={"eval/return": result.mean_return})
             self._best = result.mean_return
         return metrics_of(result)
 
@@ -219,7 +220,7 @@ class Run:
         if self._folder is not None and (self._agent.steps != self._saved or not self._folder.latest.exists()):
             self._means.add(self._take_metrics())
             run = {"history": self.history, "episodes": list(self._episodes), "means": self._means.totals()}
-            _checkpoints.save(self._agent.registry, self._folder.latest, memory=True, run=run)
+            _file.save(self._agent.registry, self._folder.latest, memory=True, run=run)
             self._saved, self._saved_at = self._agent.steps, time.monotonic()
 
     def _save_despite(self, error: BaseException) -> None:

@@ -10,7 +10,7 @@ from gymnasium import spaces
 
 from rlphase._defaults import Defaults
 from rlphase._types import Nest, Space
-from rlphase.spaces._members import BadRow, Leaf, Structure, choices, leaf_spaces, one_hot
+from rlphase.spaces._members import BadRow, Leaf, Structure, discrete_ranges, leaf_spaces, one_hot
 
 _MOST_CHOICES = 256
 """An integer Box with more values for an entry is a range of amounts, which are rounded."""
@@ -24,7 +24,7 @@ class _Choices:
 
     def __init__(self, leaf: Leaf) -> None:
         self._space, self._shape = leaf.space, (-1, *leaf.space.shape)
-        self._start, sizes = choices(leaf.space)
+        self._start, sizes = discrete_ranges(leaf.space)
         self.sizes, self.size = sizes.ravel(), sizes.size
 
     def to_env(self, own: np.ndarray) -> np.ndarray:
@@ -119,7 +119,7 @@ def _is_amount(space: Any) -> bool:
     return space.dtype.kind == "f" or (space.high.astype(float) - space.low.astype(float)).max() >= _MOST_CHOICES
 
 
-def has_choices(space: Space) -> bool:
+def has_discrete_part(space: Space) -> bool:
     """Whether a space has anything that a mask could rule out."""
     return not all(map(_is_amount, leaf_spaces(space)))
 
@@ -148,7 +148,7 @@ class Actions:
         self._order: list[_Amounts | _Choices] = [*amounts, *chosen]
         ends = [0, *itertools.accumulate(part.size for part in self._order)]
         self._columns = dict(zip(self._order, map(slice, ends, ends[1:])))
-        self.amounts, self.size = sum(part.size for part in amounts), ends[-1]
+        self.continuous_size, self.size = sum(part.size for part in amounts), ends[-1]
         self.sizes = np.array([size for part in chosen for size in part.sizes], np.int64)
         self.discrete, self.continuous = isinstance(space, spaces.Discrete), not chosen
         self.bounded = all(part.bounded.all() for part in amounts)
@@ -198,10 +198,10 @@ class Actions:
 
     def clipped(self, actions: tf.Tensor) -> tf.Tensor:
         """The actions that the env received, still in the agent's form."""
-        if not self.amounts:
+        if not self.continuous_size:
             return actions
         amounts = [part.features(actions[:, self._columns[part]]) for part in self._order if isinstance(part, _Amounts)]
-        return tf.concat([*amounts, actions[:, self.amounts :]], axis=1)
+        return tf.concat([*amounts, actions[:, self.continuous_size :]], axis=1)
 
     def sample(self, generator: np.random.Generator, rows: int, masks: np.ndarray | None = None) -> np.ndarray:
         """Uniform draws: of amounts from -1 to 1, and of legal choices."""
@@ -215,8 +215,8 @@ class Actions:
             chosen = generator.integers(self.mask_size, size=rows)
         else:
             chosen = generator.integers(self.sizes, size=(rows, len(self.sizes)))
-        if self.amounts:
-            chosen = np.concatenate([generator.uniform(-1.0, 1.0, (rows, self.amounts)), chosen], axis=1)
+        if self.continuous_size:
+            chosen = np.concatenate([generator.uniform(-1.0, 1.0, (rows, self.continuous_size)), chosen], axis=1)
         return chosen.reshape(rows, *self.shape).astype(self.dtype)
 
     def by_rows(self, masks: Nest, rows: int) -> Nest:

@@ -65,7 +65,7 @@ def describe(space: Space) -> str:
     return f"{type(space).__name__}({space.shape}, {space.dtype})"
 
 
-def choices(space: Any) -> tuple[np.ndarray, np.ndarray]:
+def discrete_ranges(space: Any) -> tuple[np.ndarray, np.ndarray]:
     """The first value and the number of values of each entry of a space of whole numbers."""
     if isinstance(space, spaces.Discrete):
         return np.asarray(space.start, np.int64), np.asarray(space.n, np.int64)
@@ -114,7 +114,7 @@ class Leaf(NamedTuple):
         if array.dtype.kind == "f":
             self._check_finite(array, batch)
         if not isinstance(space, spaces.Box):
-            start, sizes = choices(space)
+            start, sizes = discrete_ranges(space)
             self._require((array >= start) & (array < start + sizes) & (array % 1 == 0), array, batch)
         member = array.astype(space.dtype)
         if array.dtype != member.dtype and member.dtype.kind != "f":

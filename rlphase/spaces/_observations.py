@@ -10,7 +10,7 @@ from gymnasium import spaces
 
 from rlphase._types import Space
 from rlphase.spaces._images import image_in
-from rlphase.spaces._members import Leaves, Structure, choices, one_hot
+from rlphase.spaces._members import Leaves, Structure, discrete_ranges, one_hot
 
 MASK = "action_mask"
 _WIDEST_SAMPLE = 2**20
@@ -60,7 +60,7 @@ class Observations(Structure):
             return values if space.shape else values[:, None]
         if isinstance(space, spaces.MultiBinary):
             return tf.reshape(tf.cast(leaf, tf.float32), [-1, math.prod(space.shape)])
-        start, sizes = choices(space)
+        start, sizes = discrete_ranges(space)
         return one_hot(tf.cast(leaf, tf.int64) - start, sizes)
 
     def sample(self, generator: np.random.Generator, rows: int) -> list[np.ndarray]:
@@ -69,7 +69,7 @@ class Observations(Structure):
         for space, image in zip(self.spaces, self.images):
             shape = (rows, *space.shape)
             if not isinstance(space, spaces.Box):
-                start, sizes = choices(space)
+                start, sizes = discrete_ranges(space)
                 values = start + generator.integers(sizes, size=shape)
             elif space.dtype.kind != "f":
                 low, high = (np.clip(bound.astype(float), -_WIDEST_SAMPLE, _WIDEST_SAMPLE) for bound in _bounds(space))
@@ -91,7 +91,7 @@ def _stacked(features: tf.Tensor, frames: int) -> tf.Tensor:
 
 def _ids(leaf: tf.Tensor, space: Space, frames: int) -> tf.Tensor:
     """Choices, counted from 0. No id stands for a frame before the episode, so the first one is repeated there."""
-    start, sizes = choices(space)
+    start, sizes = discrete_ranges(space)
     ids = tf.cast(leaf, tf.int64) - start
     inside = tf.clip_by_value(ids, np.zeros_like(sizes), sizes - 1)  # Padding lies outside the space.
     if frames == 1:

@@ -10,7 +10,7 @@ import tensorflow as tf
 from gymnasium import spaces
 
 import rlphase
-from rlphase import EXPLORE, Phases, _stack
+from rlphase import EXPLORE, Phases, _keras_compat
 from rlphase._numpy import NumPyProgram, Untranslatable
 from rlphase._numpy._ops import TRANSLATIONS
 from tests.kit import AGENTS, TORQUE, Wander, agent_values, env_for, identical, layers, recurrent, small, tricky
@@ -107,7 +107,7 @@ CASES |= {
 
 @pytest.mark.parametrize("case", CASES)
 def test_both_ways_of_acting_agree(case):
-    if case == "default torso" and not _stack.KERAS_3:
+    if case == "default torso" and not _keras_compat.KERAS_3:
         pytest.skip("Keras 2's layer normalisation acts in TensorFlow")
     name, make_env, torso, settings = CASES[case]
     quiet = {"epsilon": 0.0} if "QN" in name else {"warmup_steps": 0} if name in ("SAC", "TD3") else {}

@@ -5,7 +5,7 @@ import tensorflow as tf
 from gymnasium import spaces
 
 from rlphase import EVAL
-from rlphase.data._rollout import discounted_sums
+from rlphase.buffers._rollout import discounted_sums
 from rlphase.optimizers import Adam, Optimizer
 from tests.kit import TORQUE, Counting, StepCounter, Wander, layers, recurrent, small, tricky
 

@@ -7,8 +7,8 @@ from gymnasium.spaces import Box, Dict, Discrete, MultiBinary, MultiDiscrete, Tu
 from gymnasium.vector import SyncVectorEnv
 
 import rlphase
-from rlphase.data._expert import in_own_form
-from rlphase.data._preprocessor import Preprocessor
+from rlphase.demonstrations._encoding import encode_episodes
+from rlphase.inputs._preprocessor import Preprocessor
 from rlphase.spaces import Actions, Observations
 from tests.envs.kit import QUIET
 from tests.kit import VECTOR, Wander, agent_values, identical, small
@@ -120,7 +120,7 @@ PAIR = Tuple([Discrete(9), Discrete(9)])
 )
 def test_steps_are_not_mistaken_for_the_entries_of_a_tuple(space, given, expected):
     shown = rlphase.Demonstrations.from_arrays([np.zeros((len(expected) + 1, 3))], [given])
-    assert in_own_form(shown, Preprocessor(VECTOR, space))[0].actions.tolist() == expected
+    assert encode_episodes(shown, Preprocessor(VECTOR, space))[0].actions.tolist() == expected
 
 
 @pytest.mark.parametrize(

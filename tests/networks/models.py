@@ -8,7 +8,7 @@ import numpy as np
 import tensorflow as tf
 
 import rlphase
-from rlphase import _stack
+from rlphase import _keras_compat
 from rlphase.networks import NestMap
 from tests.kit import layers
 
@@ -215,5 +215,5 @@ PAIR_KINDS = {
     ),
     "NestMap": lambda layer: [NestMap([None, None]), layer],
 }
-if not _stack.KERAS_3:  # Its Sequential cannot start with a model of two inputs.
+if not _keras_compat.KERAS_3:  # Its Sequential cannot start with a model of two inputs.
     del PAIR_KINDS["first in a Sequential"]

@@ -10,8 +10,8 @@ from gymnasium import spaces
 import rlphase
 from rlphase import EVAL, EXPLORE, TRAIN
 from rlphase._defaults import Defaults
-from rlphase.networks._fitting import fit
-from rlphase.networks._forms import Examples
+from rlphase.building._form_search import fit
+from rlphase.inputs._input_forms import Examples
 from rlphase.spaces import Actions, Observations
 from tests.kit import TORQUE, VECTOR, compiled, everything, identical, keras_3_only, layers, values
 from tests.networks.models import EMBEDDING_KINDS, KINDS, PAIR_KINDS, X

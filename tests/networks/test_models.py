@@ -113,7 +113,7 @@ def test_keywords_get_the_flag_unless_they_go_to_code_that_takes_none():
     reading, passing = as_network(Reading()), as_network(Passing(0.5))
     assert [float(reading(X * 0, phase=phase)[0][0, 0]) for phase in (TRAIN, EVAL, EXPLORE)] == [1, 0, 0]
     assert [passing(X, phase=phase)[0].numpy().all() for phase in (TRAIN, EVAL, EXPLORE)] == [False, True, False]
-    if rlphase._stack.KERAS_3:  # Keras 2 itself passes the flag.
+    if rlphase._keras_compat.KERAS_3:  # Keras 2 itself passes the flag.
         assert np.array_equal(as_network(Activating())(X, phase=TRAIN)[0], np.maximum(X, 0))
 
 
@@ -226,7 +226,7 @@ def test_a_boolean_weight_has_deltas_and_is_shared_and_synchronised():
     assert unwrap(trained(dqn(torso=Latch)).networks["target"]).seen.numpy()
 
 
-@pytest.mark.skipif(rlphase._stack.KERAS_3, reason="needs Addons")
+@pytest.mark.skipif(rlphase._keras_compat.KERAS_3, reason="needs Addons")
 def test_addons_weight_normalization_trains():
     import tensorflow_addons as tfa
 
@@ -287,7 +287,7 @@ def test_a_probe_undoes_scatters_and_refuses_raw_writes(mode):
 
         def call(self, inputs, training=False):
             if training:
-                self.write(rlphase._stack.raw(self.table))
+                self.write(rlphase._keras_compat.raw(self.table))
             return inputs
 
     def raw_write(table):
@@ -358,9 +358,9 @@ def test_a_layer_of_the_legacy_package_is_refused_with_the_cause(monkeypatch):
 def test_keras_that_cannot_work_is_refused_at_import():
     for version, legacy, words in (("3.0.5", None, "3.7"), ("3.6.0", None, "3.7"), ("3.16.0", "1", "LEGACY_KERAS")):
         with pytest.raises(ImportError, match=words):
-            rlphase._stack.check_keras(version, legacy)
+            rlphase._keras_compat.check_keras(version, legacy)
     for version, legacy in (("2.15.0", "1"), ("3.7.0", None), ("3.10.0.dev1", "0")):
-        rlphase._stack.check_keras(version, legacy)
+        rlphase._keras_compat.check_keras(version, legacy)
 
 
 def test_the_crossq_example_renormalises_after_its_warm_up(monkeypatch):

@@ -118,7 +118,7 @@ def test_frozen_layers_keep_their_statistics():
 
 @pytest.mark.parametrize(("kernel", "expected"), [(np.diag([5.0, 1.0]), [1.0, 0.2]), (np.zeros((2, 2)), [0.0, 0.0])])
 def test_spectral_norm_brings_the_largest_singular_value_to_one(mode, kernel, expected):
-    if not kernel.any() and not rlphase._stack.KERAS_3:
+    if not kernel.any() and not rlphase._keras_compat.KERAS_3:
         pytest.skip("Addons' layer divides by zero there")
     dense = layers.Dense(2)
     network = built(spectral(dense), X[:, :2])

@@ -129,7 +129,9 @@ def test_the_current_learning_rate():
     assert current_learning_rate(o.Clip(o.Adam(Linear(1.0, 0.0, 100)), 1.0), 25) == 0.75
     assert current_learning_rate(o.Gradient(keras.optimizers.SGD(0.5)), 25) == 0.5
     assert current_learning_rate(o.NaturalGradient(0.01), 25) is None
-    kinds = [keras.optimizers.SGD] if rlphase._stack.KERAS_3 else [keras.optimizers.SGD, keras.optimizers.legacy.SGD]
+    kinds = (
+        [keras.optimizers.SGD] if rlphase._keras_compat.KERAS_3 else [keras.optimizers.SGD, keras.optimizers.legacy.SGD]
+    )
     for kind in kinds:
         optimizer = unattached(o.MultiStep(kind(Cliff()), 2))
         assert current_learning_rate(optimizer, 25) == 0.5
@@ -168,7 +170,7 @@ def test_a_step_may_fail_in_other_ways_than_by_its_schedule(make, constraint):
     assert not any(value.any() for value in values([x, *state_variables(optimizer)[1:]]))
 
 
-@pytest.mark.skipif(rlphase._stack.KERAS_3, reason="needs Addons")
+@pytest.mark.skipif(rlphase._keras_compat.KERAS_3, reason="needs Addons")
 def test_a_gradient_that_is_not_finite_never_reaches_slots_that_are_not_listed():
     import tensorflow_addons as tfa
 

@@ -26,7 +26,7 @@ def built(source):
 
 
 def keras_adamw():
-    if rlphase._stack.KERAS_3:
+    if rlphase._keras_compat.KERAS_3:
         return keras.optimizers.AdamW(0.01, weight_decay=0.1)
     import tensorflow_addons as tfa
 

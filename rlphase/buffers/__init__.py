@@ -1,0 +1,1 @@
+"""Keeps transitions until an update draws a batch of them."""

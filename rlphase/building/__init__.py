@@ -1,0 +1,1 @@
+"""Makes an agent's networks from the user's factories."""

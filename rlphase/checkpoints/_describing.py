@@ -1,0 +1,210 @@
+"""Describes values as data, from which `_building` makes them again."""
+
+import dataclasses
+import functools
+import inspect
+import re
+from typing import Any
+
+import keras
+import numpy as np
+import tensorflow as tf
+from gymnasium import spaces
+
+from rlphase import _keras_compat
+from rlphase._defaults import UnlessImages
+from rlphase._dtype_policy import POLICIES
+from rlphase._storage import _format
+from rlphase.checkpoints._allowed import OPERATIONS, name_of_class, name_of_function
+from rlphase.checkpoints._layer_arguments import Call, calls_in, is_functional, is_symbolic, layer_arguments
+from rlphase.checkpoints._limits import DEEPEST
+from rlphase.checkpoints._optimizer_arguments import optimizer_arguments
+from rlphase.networks import Network, unwrap
+from rlphase.optimizers import Optimizer
+
+_AUTOMATIC_NAMES = ("model", "input", "inputlayer", "kerastensor")
+
+
+class Undescribable(Exception):
+    """Its text names the thing that no list has."""
+
+
+def entry(kind: str, /, **arguments: _format.Description) -> _format.Entry:
+    return {"kind": kind, "arguments": arguments}
+
+
+class Describer:
+    """Describes one value. A layer that occurs again in it is described by its number.
+
+    Args:
+        sequential_inputs: whether to keep the input shape of a Sequential model, which may come from its first call.
+    """
+
+    def __init__(self, *, sequential_inputs: bool = True) -> None:
+        self._sequential_inputs = sequential_inputs
+        self._layers: dict[int, int] = {}
+        self._tensors: dict[int, int] = {}
+        self._depth = 0
+
+    def describe(self, value: Any) -> _format.Description:
+        self._depth += 1
+        try:
+            if self._depth > DEEPEST // 2:  # A value takes at most two levels of a description.
+                raise Undescribable("a nest that is too deep")
+            return self._describe(value)
+        finally:
+            self._depth -= 1
+
+    def _describe(self, value: Any) -> _format.Description:
+        if value is None or type(value) in (bool, int, float, str):
+            return value
+        if isinstance(value, np.ndarray | np.generic) and value.dtype.kind in "biuf":
+            return value if isinstance(value, np.ndarray) else value.item()
+        if isinstance(value, list):
+            return [self.describe(each) for each in value]
+        if isinstance(value, tuple | tf.TensorShape) and not hasattr(value, "_fields"):
+            return entry("tuple", entries=[self.describe(each) for each in value])
+        if isinstance(value, dict):
+            return entry("dict", keys=[self.describe(key) for key in value], values=self._describe([*value.values()]))
+        if isinstance(value, slice):
+            return entry("slice", entries=self.describe([value.start, value.stop, value.step]))
+        if value is Ellipsis:
+            return entry("ellipsis")
+        if is_symbolic(value):
+            return entry("tensor", number=self._tensors[id(value)])
+        if isinstance(value, keras.layers.Layer):
+            return self._layer(value)
+        if (name := name_of_class(type(value))) is not None:
+            return self._object(name, _arguments(value))
+        if (name := name_of_function(value)) is not None:
+            return entry("function", name=name)
+        raise Undescribable(getattr(value, "__name__", type(value).__name__))
+
+    def _object(self, kind: str, arguments: dict[str, Any]) -> _format.Entry:
+        return entry(kind, **{key: self.describe(value) for key, value in arguments.items()})
+
+    def _layer(self, layer: Any) -> _format.Description:
+        if isinstance(layer, Network) and (source := unwrap(layer)) is not layer:
+            return self.describe(source)
+        if id(layer) in self._layers:
+            return entry("shared layer", number=self._layers[id(layer)])
+        if type(layer) is keras.Sequential:
+            described = self._sequential(layer)
+        elif is_functional(layer):
+            described = self._functional(layer)
+        elif (name := name_of_class(type(layer))) is not None:
+            described = self._object(name, _whole_arguments(layer))
+        else:
+            raise Undescribable(type(layer).__name__)
+        self._layers[id(layer)] = len(self._layers)
+        return described
+
+    def _sequential(self, model: Any) -> _format.Entry:
+        layers = [layer for layer in model.layers if not isinstance(layer, keras.layers.InputLayer)]
+        inputs = list(getattr(model, "inputs", None) or ())
+        declared = None
+        if self._sequential_inputs and len(inputs) == 1:
+            declared = _input(inputs[0]) | {"name": None}
+            if not any(getattr(layer, "stateful", False) for layer in layers):
+                declared["batch_size"] = None  # It may be that of the first call.
+        return entry("Sequential", input=declared, layers=self._describe(layers), **_model_arguments(model))
+
+    def _functional(self, model: Any) -> _format.Entry:
+        outer, self._tensors = self._tensors, {id(tensor): index for index, tensor in enumerate(model.inputs)}
+        calls, count = [], len(self._tensors)
+        for call in calls_in(model):
+            calls.append(self._call(call))
+            self._tensors |= {id(tensor): count + index for index, tensor in enumerate(call.outputs)}
+            count += len(call.outputs)
+        ends = {"inputs": self.describe(model.input), "outputs": self.describe(model.output)}
+        self._tensors = outer
+        declared = [_input(tensor) for tensor in model.inputs]
+        return entry("Functional", declared=declared, calls=calls, **ends, **_model_arguments(model))
+
+    def _call(self, call: Call) -> dict[str, Any]:
+        operation, kwargs, name = call.operation, dict(call.kwargs), type(call.operation).__name__
+        if isinstance(operation, keras.layers.Layer):
+            called = self.describe(operation)
+        elif _keras_compat.is_stock(type(operation)) and name in OPERATIONS:
+            called = name
+            kwargs |= {key: value for key, value in operation.get_config().items() if key != "name"}
+        else:
+            raise Undescribable(name)
+        return {"called": called, "args": self.describe(list(call.args)), "kwargs": self.describe(kwargs)}
+
+
+def _input(tensor: Any) -> dict[str, Any]:
+    batch_size, *shape = tuple(tensor.shape)
+    dtype = getattr(tensor.dtype, "name", tensor.dtype)
+    return {"shape": shape, "batch_size": batch_size, "dtype": dtype, "name": _chosen_name(tensor)}
+
+
+def _model_arguments(model: Any) -> dict[str, Any]:
+    return {"name": _chosen_name(model), "trainable": bool(model.trainable)}
+
+
+def _chosen_name(thing: Any) -> str | None:
+    """None for a name that Keras made up, which depends on what else the process has built."""
+    stem = re.sub(r"^(forward_|backward_)|_\d+$|_", "", thing.name)
+    return None if stem in (type(thing).__name__.lower(), *_AUTOMATIC_NAMES) else str(thing.name)
+
+
+def _whole_arguments(layer: Any) -> dict[str, Any]:
+    """A layer's arguments, if they and its weights are all that it is."""
+    arguments, kind = layer_arguments(layer), type(layer).__name__
+    if arguments["dtype"] not in POLICIES:
+        raise Undescribable(f"{kind} with dtype {arguments['dtype']}")
+    if kind == "Normalization" and arguments["mean"] is None:  # It computes with copies that `adapt` made.
+        raise Undescribable("adapted Normalization")
+    if isinstance(layer, Network) and len({each.trainable for each in (layer, *_keras_compat.sublayers(layer))}) > 1:
+        if kind != "NestMap":
+            raise Undescribable(f"partly frozen {kind}")
+        arguments["trainable"] = True
+    return _without_defaults(type(layer), arguments | {"name": _chosen_name(layer)})
+
+
+def _arguments(value: Any) -> dict[str, Any]:
+    """For an instance of a listed class that is no layer."""
+    if isinstance(value, spaces.Space):
+        return _space_arguments(value)
+    if isinstance(value, UnlessImages):
+        return {"usual": int(value), "for_images": value.for_images}
+    if dataclasses.is_dataclass(value):
+        return dict(vars(value))
+    if isinstance(value, Optimizer):
+        return optimizer_arguments(value)
+    arguments = optimizer_arguments(value) if isinstance(value, _keras_compat.OPTIMIZER_TYPES) else value.get_config()
+    return _without_defaults(type(value), arguments)
+
+
+def _space_arguments(space: Any) -> dict[str, Any]:
+    if isinstance(space, spaces.Dict):
+        return {"spaces": list(space.spaces.items())}  # Pairs keep their order, and a dict would be sorted.
+    if isinstance(space, spaces.Tuple):
+        return {"spaces": list(space.spaces)}
+    if isinstance(space, spaces.MultiBinary):
+        return {"n": space.n}
+    if isinstance(space, spaces.Discrete):
+        return {"n": space.n, "start": space.start} | ({} if space.dtype == np.int64 else {"dtype": space.dtype.name})
+    if isinstance(space, spaces.MultiDiscrete):
+        return {"nvec": space.nvec, "start": space.start, "dtype": space.dtype.name}
+    low, high = np.asarray(space.low), np.asarray(space.high)
+    if space.dtype.kind == "i" and not space.is_bounded():  # Whole numbers have no infinity.
+        low, high = np.where(space.bounded_below, low, -np.inf), np.where(space.bounded_above, high, np.inf)
+    return {"low": low, "high": high, "dtype": space.dtype.name}
+
+
+def _without_defaults(kind: Any, arguments: dict[str, Any]) -> dict[str, Any]:
+    """So that a Keras which lacks a newer setting can still build the object."""
+
+    def is_default(name: str, value: Any) -> bool:
+        default = _defaults_of(kind).get(name)
+        return type(value) is type(default) and isinstance(value, bool | int | float | str | None) and value == default
+
+    return {name: value for name, value in arguments.items() if not is_default(name, value)}
+
+
+@functools.cache
+def _defaults_of(kind: type) -> dict[str, Any]:
+    constructors = [vars(base)["__init__"] for base in reversed(kind.__mro__[:-1]) if "__init__" in vars(base)]
+    return {name: each.default for init in constructors for name, each in inspect.signature(init).parameters.items()}

@@ -1,0 +1,143 @@
+"""Reads checkpoint format 1 as format 2. Every key of format 1 that has changed since is spelled out here."""
+
+from typing import Any
+
+import numpy as np
+
+from rlphase._storage import _format
+from rlphase.checkpoints._registry import LEARNERS
+
+_GAILS_OWN = {
+    "discriminator": "discriminator",
+    "discriminator_optimizer": "discriminator_optimizer",
+    "discriminator_normalizer": "normalizer",
+}
+
+
+def migrate(content: dict[str, Any]) -> _format.Checkpoint:
+    variables, parts = content["variables"], content["parts"]
+    if "learner" in content["identity"]:
+        variables = {_GAILS_OWN.get(name, LEARNERS + name): group for name, group in variables.items()}
+        parts = _parts_of_gail(parts)
+    else:
+        parts = _shared_parts(parts, parts["normalizer"]) | _parts_of_a_learner(parts)
+    return {
+        "identity": content["identity"],
+        "defaults": [1, 1],
+        "architecture": None,
+        "recipe": None,
+        "variables": variables,
+        "parts": parts,
+        "memory": _memory(content["memory"]),
+        "run": _run(content["run"]),
+    }
+
+
+def _parts_of_gail(parts: dict[str, Any]) -> dict[str, Any]:
+    learners = {name.removeprefix(LEARNERS): part for name, part in parts.items() if name.startswith(LEARNERS)}
+    learners["policy"] = parts["policy"]
+    learners = _shared_parts(learners, parts["normalizer"]) | _parts_of_a_learner(learners)
+    discriminator = parts["discriminator"]
+    return {
+        **{LEARNERS + name: part for name, part in learners.items()},
+        **_shared_parts(parts, parts["discriminator_normalizer"]),
+        "bursts": discriminator["bursts"],
+        "past steps": None,
+        "absorbing state": _format.AbsorbingState(
+            termination_rate=discriminator["termination_rate"], logit=discriminator["absorbing_logit"]
+        ),
+    }
+
+
+def _shared_parts(parts: dict[str, Any], normalizer: list[dict[str, Any]]) -> dict[str, Any]:
+    agent = parts["agent"]
+    return {
+        "preprocessor": _format.Preprocessor(
+            masked=parts["policy"]["masked"], moments=list(map(_moments, normalizer)), frozen=False
+        ),
+        "randomness": _format.Randomness(
+            seed=agent["seed"], training=parts["generator"], acting=parts["act generator"]
+        ),
+        "position": _position(agent["episode"]),
+        "observer": _observer(agent["own_episode"]),
+    }
+
+
+def _parts_of_a_learner(parts: dict[str, Any]) -> dict[str, Any]:
+    clock = _format.Clock(steps=parts["agent"]["steps"], updates=parts["agent"]["updates"])
+    return {"clock": clock, "buffer": _buffer(parts), "rehearsal": None}
+
+
+def _buffer(parts: dict[str, Any]) -> _format.ReplayBuffer | _format.RolloutBuffer:
+    if "due" in parts:
+        return _format.ReplayBuffer(updates_due=parts["due"]["owed"])
+    return _format.RolloutBuffer(return_moments=_moments(parts["reward normalizer"]))
+
+
+def _moments(moments: dict[str, Any]) -> _format.Moments:
+    mean, squares = np.asarray(moments["mean"]), np.asarray(moments["squares"])
+    return {"count": moments["count"], "origin": mean, "sums": np.zeros_like(mean), "squares": squares}
+
+
+def _position(episode: dict[str, Any] | None) -> _format.Position | None:
+    if episode is None:
+        return None
+    if "lost" in episode:
+        return {"lost": episode["lost"]}
+    return {
+        "episode": episode["episode"],
+        "observation": episode["observation"],
+        "state": episode["state"],
+        "chosen": episode["plan"],
+        "return_so_far": episode["return"],
+    }
+
+
+def _observer(episode: dict[str, Any] | None) -> _format.Observer:
+    if episode is None:
+        return {"env_ids": [0], "episodes": [None]}
+    observation = [np.asarray(leaf)[None] for leaf in episode["observation"]]
+    mask = None if episode["mask"] is None else episode["mask"][None]
+    return {"env_ids": [0], "episodes": [{"observation": observation, "mask": mask, "state": episode["state"]}]}
+
+
+def _memory(memory: dict[str, Any] | None) -> _format.Memory | None:
+    if memory is None:
+        return None
+    content = memory["content"]
+    if "waiting" in content:
+        content = _format.Waiting(transitions=_transitions(content["waiting"]), returns=content["returns"])
+    else:
+        columns = content["columns"]
+        content = content | {"columns": columns | {"random": np.zeros(len(columns["acted"]), bool)}}
+    return {"layout": memory["layout"], "content": content}
+
+
+def _transitions(waiting: dict[str, Any] | None) -> dict[str, Any] | None:
+    if waiting is None:
+        return None
+    (observations, masks), (next_observations, next_masks) = waiting["before"], waiting["after"]
+    return {
+        "env_ids": waiting["stream"],
+        "first": waiting["first"],
+        "observations": observations,
+        "masks": masks,
+        "states": waiting["state"],
+        "actions": waiting["action"],
+        "rewards": waiting["reward"],
+        "terminated": waiting["terminated"],
+        "next_observations": next_observations,
+        "next_masks": next_masks,
+        "next_states": waiting["next_state"],
+        "random": None,
+    }
+
+
+def _run(run: dict[str, Any] | None) -> dict[str, Any] | None:
+    if run is None or "history" not in run:
+        return run
+    return {
+        "history": run["history"],
+        "episodes": [(total, None, None) for total in run["returns"]],
+        "means": [(name, count, count * mean) for count, means in run["means"] for name, mean in means.items()],
+    }

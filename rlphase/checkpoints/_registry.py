@@ -1,0 +1,134 @@
+"""The list of all that an agent is made of, from which it is saved, checked and logged."""
+
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+import tensorflow as tf
+
+from rlphase import _keras_compat
+from rlphase._defaults import Defaults
+from rlphase._metrics import Means
+from rlphase._storage import _format
+from rlphase._types import Factory, Row
+from rlphase.buffers._buffer import Buffer
+from rlphase.checkpoints._fingerprint import layer_settings
+from rlphase.checkpoints._randomness import Randomness
+from rlphase.inputs._preprocessor import Preprocessor
+from rlphase.networks import Network
+from rlphase.optimizers import Optimizer
+from rlphase.optimizers._ownership import current_learning_rate, state_variables
+from rlphase.optimizers._slots import slot_kinds
+
+LEARNERS = "learner's "
+"""Comes before the names of what belongs to an agent's learner."""
+
+
+class Construction(NamedTuple):
+    """The call that built an agent, and Keras' global dtype policy at the time."""
+
+    agent_class: type
+    config_class: type
+    args: tuple[Any, ...]
+    kwargs: dict[str, Any]
+    dtype_policy: str
+
+
+class Registry:
+    """Everything by the name that a checkpoint keeps it under.
+
+    Attributes:
+        identity: what a checkpoint must agree on, beside the shapes of its variables.
+        factories: for each network, the factory that `add_network` was given, if any.
+        variables: groups of them that belong to no network and no optimizer.
+        parts: state that is not in variables.
+        settings: what a run's config.json says.
+        metrics: those of the updates since the last log point.
+        learner: the registry of the agent that this one trains, if it does.
+    """
+
+    def __init__(
+        self, construction: Construction, preprocessor: Preprocessor, randomness: Randomness, defaults: Defaults
+    ) -> None:
+        self.construction = construction
+        self.preprocessor, self.randomness, self.defaults = preprocessor, randomness, defaults
+        self.identity: dict[str, Any] = {}
+        self.networks: dict[str, Network] = {}
+        self.factories: dict[str, Factory | None] = {}
+        self.optimizers: dict[str, Optimizer] = {}
+        self.variables: dict[str, list[tf.Variable]] = {}
+        self.parts: dict[str, _format.Part] = {"preprocessor": preprocessor, "randomness": randomness}
+        self.buffer: Buffer | None = None
+        self.settings: dict[str, Any] = {}
+        self.metrics = Means()
+        self.default_torsos: list[str] = []
+        self.learner: Registry | None = None
+
+    def claim(self, name: str) -> None:
+        if name in (*self.networks, *self.optimizers, *self.variables, "normalizer"):
+            raise ValueError(f"The name {name!r} is taken. Each network, optimizer and variable needs its own.")
+
+    def with_learner(self) -> Iterator[tuple[str, "Registry"]]:
+        """The learner's and this one, each with the prefix of its names."""
+        if self.learner is not None:
+            yield LEARNERS, self.learner
+        yield "", self
+
+    def all_networks(self) -> dict[str, Network]:
+        return {name: network for _, each in self.with_learner() for name, network in each.networks.items()}
+
+    def all_optimizers(self) -> dict[str, Optimizer]:
+        return {prefix + name: one for prefix, each in self.with_learner() for name, one in each.optimizers.items()}
+
+    def architecture(self) -> _format.Architecture:
+        return {
+            "keras": 3 if _keras_compat.KERAS_3 else 2,
+            "layers": {name: layer_settings(network) for name, network in self.all_networks().items()},
+            "optimizers": {name: slot_kinds(optimizer) for name, optimizer in self.all_optimizers().items()},
+        }
+
+    def all_identity(self) -> dict[str, Any]:
+        layers = {f"{name} layers": _keras_compat.layer_kinds(network) for name, network in self.all_networks().items()}
+        if self.learner is None:
+            return self.identity | layers
+        return (
+            self.learner.identity
+            | {"agent": self.identity["agent"], "learner": self.learner.identity["agent"]}
+            | layers
+        )
+
+    def all_variables(self) -> dict[str, list[tf.Variable]]:
+        groups: dict[str, list[tf.Variable]] = {}
+        for prefix, each in self.with_learner():
+            own = {
+                **{
+                    name: [*map(_keras_compat.raw, net.weights), *_keras_compat.seeds(net)]
+                    for name, net in each.networks.items()
+                },
+                **{name: state_variables(optimizer) for name, optimizer in each.optimizers.items()},
+                **each.variables,
+                "normalizer": each.preprocessor.normalizer.variables,
+            }
+            groups |= {prefix + name: group for name, group in own.items()}
+        return groups
+
+    def all_parts(self) -> dict[str, _format.Part]:
+        return {prefix + name: part for prefix, each in self.with_learner() for name, part in each.parts.items()}
+
+    def all_settings(self) -> dict[str, Any]:
+        learner = {} if self.learner is None else {"learner": self.learner.all_settings()}
+        return self.settings | {"optimizers": dict(self.optimizers)} | learner
+
+    def learning_rates(self, steps: int) -> Row:
+        row: Row = {}
+        named = [item for _, each in self.with_learner() for item in each.optimizers.items()]
+        for index, (name, optimizer) in enumerate(named):
+            if (rate := current_learning_rate(optimizer, steps)) is not None:
+                row[f"{name.removesuffix('_optimizer')}_learning_rate" if index else "learning_rate"] = rate
+        return row
+
+    def check_optimizers(self) -> int:
+        """Raises or warns if an optimizer has cause to, and returns how many steps they have skipped."""
+        optimizers = self.all_optimizers().values()
+        for optimizer in optimizers:
+            optimizer.check()
+        return sum(optimizer.skipped for optimizer in optimizers)

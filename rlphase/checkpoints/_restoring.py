@@ -1,0 +1,172 @@
+"""Puts a checkpoint into an agent, or changes nothing. Variables are matched by group and position, never by name."""
+
+import copy
+import itertools
+import warnings
+from collections.abc import Container, Mapping
+from typing import Any
+
+import numpy as np
+import tensorflow as tf
+
+from rlphase import _keras_compat
+from rlphase._signals import uninterrupted
+from rlphase._storage import _format
+from rlphase._storage._schema import check_same, mismatch
+from rlphase.buffers._buffer import Buffer
+from rlphase.buffers._replay import ReplayBuffer
+from rlphase.buffers._rollout_buffer import RolloutBuffer
+from rlphase.checkpoints._registry import LEARNERS, Registry
+from rlphase.checkpoints._saved_parts import check_parts
+from rlphase.inputs._preprocessor import Spec
+from rlphase.optimizers._slots import start_from_weights, state_in_format_1, why_inexact
+
+_SAME_AGENT = "Build the agent as it was built then, or let rlphase.load build it."
+_SAME_OPTIMIZER = "Use the optimizer that it had, or take the weights alone with weights_only=True."
+_EPISODES = ("position", "observer")
+"""Loading these parts breaks off the episodes in progress, which cannot be undone. So they come last."""
+
+Groups = dict[str, list[tf.Variable]]
+
+
+def restore(registry: Registry, spec: Spec, checkpoint: _format.Checkpoint) -> None:
+    saved, variables, parts = checkpoint["variables"], registry.all_variables(), registry.all_parts()
+    architecture, optimizers = checkpoint["architecture"], registry.all_optimizers()
+    check_same(checkpoint["identity"], registry.all_identity(), _SAME_AGENT)
+    if architecture is None:
+        variables |= _in_format_1(registry, variables, saved)
+    check_same(_shapes(saved, without=optimizers), _shapes(variables, without=optimizers), _SAME_AGENT)
+    check_same(_shapes(saved), _shapes(variables), _SAME_OPTIMIZER)
+    if architecture is not None:
+        own = registry.architecture()
+        _check_layers(architecture, own)
+        check_same(architecture["optimizers"], own["optimizers"], _SAME_OPTIMIZER)
+    check_parts(parts, checkpoint["parts"], spec)
+    memory, buffer = checkpoint["memory"], registry.buffer
+    contents = None if memory is None or buffer is None else buffer.fit_contents(memory["layout"], memory["content"])
+    for name, optimizer in optimizers.items():
+        if reason := why_inexact(optimizer, format_1=architecture is None):
+            warnings.warn(f"The {name} is restored, but does not resume exactly: {reason}.", stacklevel=4)
+    with uninterrupted:
+        _load(parts, checkpoint["parts"], buffer, contents)
+        _assign(variables, saved)
+
+
+def restore_weights(registry: Registry, spec: Spec, checkpoint: _format.Checkpoint) -> None:
+    """Takes the networks, the variables beside them and the normalisers. The file may hold more of them."""
+    identity = {key: value for key, value in registry.all_identity().items() if key not in ("agent", "learner")}
+    check_same({key: checkpoint["identity"].get(key) for key in identity}, identity, _SAME_AGENT)
+    optimizers = registry.all_optimizers()
+    variables = {name: group for name, group in registry.all_variables().items() if name not in optimizers}
+    saved = {name: checkpoint["variables"][name] for name in variables if name in checkpoint["variables"]}
+    parts: dict[str, _format.Part] = {}
+    for prefix, each in registry.with_learner():
+        for name, network in each.networks.items():
+            key, count = prefix + name, len(network.weights)
+            variables[key] = variables[key][:count]
+            if key in saved and all(seed.dtype.kind in "iu" for seed in saved[key][count:]):
+                saved[key] = saved[key][:count]
+        parts[prefix + "preprocessor"] = each.preprocessor
+        if isinstance(buffer := each.parts.get("buffer"), RolloutBuffer):  # The critic has learned its scale.
+            parts[prefix + "buffer"] = buffer
+    check_same(_shapes(saved), _shapes(variables), _SAME_AGENT)
+    if checkpoint["architecture"] is not None:
+        _check_layers(checkpoint["architecture"], registry.architecture())
+    check_parts(parts, checkpoint["parts"], spec)
+    with uninterrupted:
+        _load(parts, checkpoint["parts"], None, None)
+        _assign(variables, saved)
+        for optimizer in optimizers.values():
+            start_from_weights(optimizer)
+
+
+def of_the_learner(checkpoint: _format.Checkpoint) -> _format.Checkpoint:
+    """An imitator's checkpoint with its learner's weights in place of its own. Any other stays as it is."""
+    if "learner" not in checkpoint["identity"]:
+        return checkpoint
+
+    def learners(named: Mapping[str, Any]) -> dict[str, Any]:
+        return {name.removeprefix(LEARNERS): value for name, value in named.items() if name.startswith(LEARNERS)}
+
+    variables, parts = learners(checkpoint["variables"]), learners(checkpoint["parts"])
+    return {**checkpoint, "defaults": checkpoint["defaults"][1:], "variables": variables, "parts": parts}
+
+
+def _in_format_1(registry: Registry, own: Groups, saved: Mapping[str, list[Any]]) -> Groups:
+    """The groups as format 1 had them. It lacked some slots and the seeds of hidden layers, which stay as they are."""
+    groups = {name: state_in_format_1(optimizer) for name, optimizer in registry.all_optimizers().items()}
+    for prefix, each in registry.with_learner():
+        for name, network in each.networks.items():
+            older = len(own[prefix + name]) - len(_keras_compat.adopted_seeds(network))
+            if len(saved.get(prefix + name, ())) == older:
+                groups[prefix + name] = own[prefix + name][:older]
+    return groups
+
+
+def _shapes(groups: Mapping[str, list[Any]], without: Container[str] = ()) -> dict[str, Any]:
+    return {
+        f"{name} variables": [f"{v.dtype.name}{list(v.shape)}" for v in group]
+        for name, group in groups.items()
+        if name not in without
+    }
+
+
+def _check_layers(saved: _format.Architecture, own: _format.Architecture) -> None:
+    for name, layers in own["layers"].items():
+        theirs, ours = (_comparable(each, saved["keras"] == own["keras"]) for each in (saved["layers"][name], layers))
+        for one, other in itertools.zip_longest(theirs, ours):
+            if one is None or other is None or not _agree(one, other):
+                raise mismatch(f"a layer of the {name} network", _shown(one, other), _shown(other, one), _SAME_AGENT)
+
+
+def _comparable(layers: list[_format.Layer], same_keras: bool) -> list[_format.Layer]:
+    """Keras 2 and 3 spell most settings differently, and nest other layers. Their activations agree."""
+    if same_keras:
+        return layers
+    activations = [layer["settings"].get("activation") for layer in layers]
+    return [{"kind": "Layer", "settings": {"activation": each}} for each in activations if each not in (None, "linear")]
+
+
+def _agree(one: _format.Layer, other: _format.Layer) -> bool:
+    """A setting that only one of them has came with a newer Keras."""
+    return one["kind"] == other["kind"] and not _differing(one, other)
+
+
+def _differing(one: _format.Layer, other: _format.Layer) -> dict[str, Any]:
+    theirs = other["settings"]
+    return {key: value for key, value in one["settings"].items() if key in theirs and repr(theirs[key]) != repr(value)}
+
+
+def _shown(layer: _format.Layer | None, other: _format.Layer | None) -> str | None:
+    if layer is None:
+        return None
+    settings = _differing(layer, other) if other is not None and other["kind"] == layer["kind"] else layer["settings"]
+    return f"{layer['kind']}({', '.join(f'{key}={value}' for key, value in settings.items())})"
+
+
+def _load(parts: Mapping[str, _format.Part], saved: Mapping[str, Any], buffer: Buffer | None, contents: Any) -> None:
+    """A generator or a user's own part shows only by loading whether it can, so a failure is undone."""
+    episodes = [name for name in parts if name.removeprefix(LEARNERS) in _EPISODES]
+    before = {name: copy.deepcopy(part.snapshot()) for name, part in parts.items() if name not in episodes}
+    # A replay is too large to copy, but has checked all that could fail.
+    may_fail = buffer is not None and contents is not None and not isinstance(buffer, ReplayBuffer)
+    own_contents = copy.deepcopy(buffer.contents()) if buffer is not None and may_fail else None
+    try:
+        for name in before:
+            parts[name].load(saved[name])
+        if buffer is not None:
+            buffer.load_contents(contents)
+    except BaseException:
+        for name, snapshot in before.items():
+            parts[name].load(snapshot)
+        if buffer is not None and may_fail:
+            buffer.load_contents(own_contents)
+        raise
+    for name in episodes:
+        parts[name].load(saved[name])
+
+
+def _assign(variables: Groups, saved: Mapping[str, list[np.ndarray]]) -> None:
+    for name, group in variables.items():
+        for variable, value in zip(group, saved[name]):
+            variable.assign(np.array(value))

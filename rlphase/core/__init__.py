@@ -1,0 +1,1 @@
+"""`Agent`, the base that runs any algorithm."""

@@ -1,0 +1,1 @@
+"""Reads recorded episodes for agents to learn from."""

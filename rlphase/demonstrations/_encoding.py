@@ -1,0 +1,163 @@
+"""Demonstrations, held against an agent's spaces and laid out as steps."""
+
+from typing import Any, NamedTuple
+
+import numpy as np
+from gymnasium import spaces
+
+from rlphase.demonstrations._demonstrations import Demonstrations, check_demonstrations
+from rlphase.demonstrations._endings import endings
+from rlphase.demonstrations._episode import Episode
+from rlphase.envs._transitions import Steps
+from rlphase.inputs._preprocessor import Preprocessor
+from rlphase.spaces import MASK, Actions, Leaves, Observations
+from rlphase.spaces._members import Structure
+
+
+def _stacked(rows: Any) -> Any:
+    """Joins what was taken for the entries of a Tuple when no space was at hand."""
+    return np.stack([_stacked(entry) for entry in rows], axis=1) if isinstance(rows, tuple) else rows
+
+
+def _without_unit_axes(rows: Any, space: Any) -> Any:
+    """Lets `(N, 1)` columns stand for `(N,)`, and the reverse."""
+    rows = _stacked(rows)
+    fits = isinstance(rows, np.ndarray) and [n for n in rows.shape[1:] if n != 1] == [n for n in space.shape if n != 1]
+    return rows.reshape(len(rows), *space.shape) if fits else rows
+
+
+def _unstacked(rows: Any, space: Any) -> Any:
+    """Splits arrays whose second axis runs over the entries of a Tuple."""
+    if isinstance(space, spaces.Dict) and isinstance(rows, dict):
+        return {key: _unstacked(part, space.spaces.get(key)) for key, part in rows.items()}
+    if isinstance(space, spaces.Tuple) and isinstance(rows, np.ndarray) and rows.shape[1:2] == (len(space),):
+        rows = tuple(np.moveaxis(rows, 1, 0))
+    if isinstance(space, spaces.Tuple) and isinstance(rows, tuple):
+        return tuple(map(_unstacked, rows, space.spaces))
+    return rows
+
+
+def _fitted(rows: Any, space: Any, structure: Structure) -> Any:
+    """What was stored without knowing the space, in its nest and its shapes."""
+    picked = zip(structure.pick(_unstacked(rows, space)), structure.leaves)
+    return structure.nest([_without_unit_axes(part, leaf.space) for part, leaf in picked])
+
+
+class EncodedEpisode(NamedTuple):
+    """An episode of T steps in the agent's own form. Its leaves and masks have T + 1 rows, or T without a final one."""
+
+    episode: Episode
+    leaves: Leaves
+    masks: np.ndarray | None
+    actions: np.ndarray | None
+
+
+def encode_episodes(
+    demonstrations: Demonstrations, preprocessor: Preprocessor, *, needs_actions: bool = True
+) -> list[EncodedEpisode]:
+    """The episodes, checked against the spaces."""
+    observations, actions = preprocessor.observations, preprocessor.actions
+    check_demonstrations(demonstrations)
+    if not len(demonstrations):
+        raise ValueError("The demonstrations are empty. At least one step is needed.")
+    shown = []
+    for episode in demonstrations:
+        try:
+            leaves = _leaves(episode, observations)
+            masks = _masks(episode, actions) if observations.has_mask else None
+            chosen = _chosen(episode, actions) if needs_actions else None
+            if masks is not None and chosen is not None:
+                _check_legal(chosen, masks, actions)
+        except ValueError as error:
+            raise ValueError(f"Cannot use {episode.name}: {error}") from None
+        shown.append(EncodedEpisode(episode, leaves, masks, chosen))
+    return shown
+
+
+def _leaves(episode: Episode, codec: Observations) -> list[np.ndarray]:
+    leaves = codec.split(_fitted(episode.observations, codec.space, codec), (len(episode) + episode.has_final,))
+    for leaf, space in zip(leaves, codec.spaces):
+        if isinstance(space, spaces.Box):
+            # Envs overstep their own bounds now and then, but not most of the time.
+            outside = ((leaf < space.low - 1e-3) | (leaf > space.high + 1e-3)).reshape(len(leaf), -1).any(axis=1)
+            if outside.mean() > 0.5:
+                raise ValueError(
+                    f"most of its observations lie outside {space}. Check that it comes from this env, "
+                    "with the same wrappers."
+                )
+    return leaves
+
+
+def _masks(episode: Episode, codec: Actions) -> np.ndarray:
+    """All is legal where the source kept no masks."""
+    rows = len(episode) + episode.has_final
+    if MASK not in episode.observations:
+        return np.ones((rows, codec.mask_size), bool)
+    return codec.as_masks(episode.observations[MASK], rows)
+
+
+def _chosen(episode: Episode, codec: Actions) -> np.ndarray:
+    if (actions := episode.actions) is None:
+        raise ValueError("it has no actions. Give them, or use GAIL with GAILConfig(observations_only=True).")
+    if isinstance(actions, tuple) and len(actions) == len(episode) and not isinstance(codec.space, spaces.Tuple):
+        actions = np.array(actions)  # As many steps as entries, so only the space tells that these are rows.
+    return codec.from_env(_fitted(actions, codec.space, codec.structure), (len(episode),))
+
+
+def _check_legal(chosen: np.ndarray, masks: np.ndarray, codec: Actions) -> None:
+    choices = chosen.reshape(len(chosen), -1)[:, codec.continuous_size :].astype(np.int64)
+    columns = choices + np.cumsum(codec.sizes) - codec.sizes
+    legal = np.take_along_axis(masks[: len(chosen)], columns, axis=1).all(axis=1)
+    if not legal.all():
+        raise ValueError(f"its own mask rules out its action at step {legal.argmin()}. Check that their rows match.")
+
+
+class Expert:
+    """The steps of the demonstrations, in the agent's own form, for a discriminator.
+
+    Args:
+        needs_actions: whether a step has its action.
+        needs_next: whether it has its next observation.
+
+    Attributes:
+        step_limit: the env's, which tells time-outs from terminations.
+    """
+
+    def __init__(
+        self, demonstrations: Demonstrations, preprocessor: Preprocessor, *, needs_actions: bool, needs_next: bool
+    ) -> None:
+        shown = encode_episodes(demonstrations, preprocessor, needs_actions=needs_actions)
+        self._episodes, self._with_next = list(demonstrations), needs_next
+        self.step_limit: int | None = None
+        self._rates: dict[int | None, tuple[float, float]] = {}
+        stored = np.array([len(each.leaves[0]) for each in shown])
+        counts = stored - 1 if self._with_next else [len(episode) for episode in self._episodes]
+        self._rows = np.concatenate([start + np.arange(n) for start, n in zip(stored.cumsum() - stored, counts)])
+        if not len(self._rows):
+            raise ValueError(
+                "The demonstrations hold no step together with the observation after it. Give longer ones."
+            )
+        self._seen = [np.concatenate(column) for column in zip(*(each.leaves for each in shown))]
+        taken = [each.actions[:count] for each, count in zip(shown, counts) if each.actions is not None]
+        masks = [each.masks for each in shown if each.masks is not None]
+        self._taken = np.concatenate(taken) if taken else None
+        self._masks = np.concatenate(masks) if masks else None
+
+    def sample_steps(self, generator: np.random.Generator, count: int) -> Steps:
+        picks = generator.integers(len(self._rows), size=count)
+        rows = self._rows[picks]
+        return Steps(
+            [leaf[rows] for leaf in self._seen],
+            None if self._taken is None else self._taken[picks],
+            [leaf[rows + 1] for leaf in self._seen] if self._with_next else [],
+            None,
+            None if self._masks is None else self._masks[rows],
+        )
+
+    def termination_rates(self) -> tuple[float, float]:
+        """The least and the most that the share of steps which end the task can be."""
+        if self.step_limit not in self._rates:
+            ended = endings(self._episodes, self.step_limit, "the learner neither gains nor loses by ending as often")
+            steps = sum(map(len, self._episodes))
+            self._rates[self.step_limit] = ended.count(True) / steps, (len(ended) - ended.count(False)) / steps
+        return self._rates[self.step_limit]

@@ -1,0 +1,1 @@
+"""Writes a trained policy for runtimes that have no rlphase."""

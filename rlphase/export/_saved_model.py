@@ -1,0 +1,91 @@
+"""A policy as a SavedModel, which needs only TensorFlow."""
+
+import math
+from pathlib import Path
+from typing import Any
+
+import tensorflow as tf
+from google.protobuf.message import DecodeError
+from tensorflow.core.protobuf import saved_model_pb2
+
+from rlphase._types import Nest
+from rlphase.acting._actor import Actor
+from rlphase.export._signature import Signature, batched
+from rlphase.spaces import MASK
+from rlphase.spaces._members import Leaf, Structure
+
+GRAPH = Path("saved_model.pb")
+_MASK_DTYPES = (tf.bool, tf.int8, tf.uint8, tf.int32, tf.int64, tf.float32)
+
+
+def save(actor: Actor, folder: str) -> None:
+    """Writes `serving_default`, and `act` and `initial_state` for callers in Python."""
+    module = tf.Module()
+    module.weights = actor.variables
+    module.initial_state = tf.function(
+        lambda batch_size: actor.initial_state(batch_size), [tf.TensorSpec((), tf.int32)], autograph=False
+    )
+    module.act = _traced_act(actor)
+    tf.saved_model.save(module, folder, signatures=Signature(actor).function.get_concrete_function())
+
+
+def _traced_act(actor: Actor) -> Any:
+    observations, actions = actor.preprocessor.observations, actor.preprocessor.actions
+    with_mask = Structure(observations.space, "observation")
+    mask_leaves = [leaf for leaf in with_mask.leaves if leaf.path[:1] == (MASK,)]
+
+    def act(observation: Nest, state: Nest, action_mask: Nest = None) -> tuple[Nest, Nest]:
+        parts = _pick(observation, mask_leaves) if action_mask is None else tf.nest.flatten(action_mask)
+        parts = [tf.reshape(tf.cast(part, tf.bool), [-1, math.prod(part.shape[1:])]) for part in parts]
+        mask = tf.concat(parts, axis=1) if parts else None
+        chosen, state = actor.choose(_pick(observation, observations.leaves), state, mask)
+        return _with_text_keys(actions.to_env_in_graph(chosen)), state
+
+    observation = _with_text_keys(with_mask.nest([batched(leaf.space) for leaf in with_mask.leaves]))
+    state = tf.nest.map_structure(lambda leaf: batched(leaf[0]), actor.initial_state(1))
+    function = tf.function(act, autograph=False)
+    function.get_concrete_function(observation, state)
+    for dtype in _MASK_DTYPES if actor.preprocessor.masked else ():
+        function.get_concrete_function(observation, state, tf.TensorSpec((None, actions.mask_size), dtype))
+    return function
+
+
+def _with_text_keys(member: Nest) -> Nest:
+    """A SavedModel can hold no dict with other keys than strings."""
+    if isinstance(member, dict):
+        return {_text(key): _with_text_keys(value) for key, value in member.items()}
+    return tuple(map(_with_text_keys, member)) if isinstance(member, tuple) else member
+
+
+def _text(key: Any) -> str:
+    return key if isinstance(key, str) else str(key)
+
+
+def _pick(member: Nest, leaves: list[Leaf]) -> list[tf.Tensor]:
+    """Some leaves of a member that has text keys."""
+    values = []
+    for leaf in leaves:
+        value = member
+        for key in leaf.path:
+            value = value[_text(key) if isinstance(value, dict) else key]
+        values.append(value)
+    return values
+
+
+def exported_files(folder: Path) -> list[Path]:
+    """The files that `save` wrote in a folder, relative to it and with the graph first. It may hold others too."""
+    try:
+        graph = saved_model_pb2.SavedModel.FromString((folder / GRAPH).read_bytes()).meta_graphs[0]
+        attributes = {child.local_name for child in graph.object_graph_def.nodes[0].children}
+    except (FileNotFoundError, DecodeError, IndexError):
+        return []
+    if not {"act", "initial_state"} <= attributes:
+        return []
+    files = [
+        folder / GRAPH,
+        folder / "fingerprint.pb",
+        folder / "variables" / "variables.index",
+        *folder.glob("variables/variables.data-*-of-*"),
+        *(folder / "assets" / Path(asset.filename).name for asset in graph.asset_file_def),
+    ]
+    return [file.relative_to(folder) for file in files if file.is_file()]

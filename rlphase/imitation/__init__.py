@@ -1,0 +1,1 @@
+"""Algorithms that learn to act as demonstrations do."""

@@ -1,0 +1,1 @@
+"""Turns stored observations into the inputs of a network."""
