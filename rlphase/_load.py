@@ -21,7 +21,7 @@ from rlphase.checkpoints import _file
 from rlphase.checkpoints._building import ValueBuilder, checked_policy
 from rlphase.checkpoints._limits import Limits
 from rlphase.core._agent import Agent, config_class_of
-from rlphase.demonstrations._in_checkpoints import Kept, LeftOut
+from rlphase.demonstrations._demonstrations import Kept, LeftOut
 from rlphase.imitation._airl import AIRL
 from rlphase.imitation._gail import GAIL
 

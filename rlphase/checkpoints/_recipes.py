@@ -8,8 +8,7 @@ from typing import Any
 from rlphase._storage import _format
 from rlphase.checkpoints._describing import Describer, Undescribable, entry
 from rlphase.checkpoints._registry import Construction, Registry
-from rlphase.demonstrations._demonstrations import Demonstrations
-from rlphase.demonstrations._in_checkpoints import LeftOut, episode_fields
+from rlphase.demonstrations._demonstrations import Demonstrations, LeftOut, episode_fields
 
 
 def recipe(registry: Registry, *, memory: bool) -> _format.Recipe:

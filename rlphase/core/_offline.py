@@ -19,7 +19,7 @@ from rlphase.checkpoints._registry import Registry
 from rlphase.core._updater import Source
 from rlphase.demonstrations._demonstrations import Demonstrations
 from rlphase.demonstrations._encoding import EncodedEpisode, encode_episodes
-from rlphase.demonstrations._endings import endings
+from rlphase.demonstrations._episode import endings
 from rlphase.demonstrations._steps import as_transitions, states_along
 from rlphase.envs._playing import check_env_of
 from rlphase.runs._evaluation import evaluate, metrics_of

@@ -6,8 +6,7 @@ import numpy as np
 from gymnasium import spaces
 
 from rlphase.demonstrations._demonstrations import Demonstrations, check_demonstrations
-from rlphase.demonstrations._endings import endings
-from rlphase.demonstrations._episode import Episode
+from rlphase.demonstrations._episode import Episode, endings
 from rlphase.envs._transitions import Steps
 from rlphase.inputs._preprocessor import Preprocessor
 from rlphase.spaces import MASK, Actions, Leaves, Observations

@@ -17,9 +17,8 @@ from rlphase.buffers._buffer import Relabeled, Sample
 from rlphase.buffers._rollout_buffer import RolloutBuffer
 from rlphase.core._agent import Agent
 from rlphase.core._config import Config
-from rlphase.demonstrations._demonstrations import Demonstrations, check_demonstrations
+from rlphase.demonstrations._demonstrations import Demonstrations, LeftOut, check_demonstrations
 from rlphase.demonstrations._encoding import Expert
-from rlphase.demonstrations._in_checkpoints import LeftOut
 from rlphase.envs._checks import step_limit
 from rlphase.envs._transitions import Steps, Transitions
 from rlphase.imitation._absorbing import AbsorbingState
