@@ -175,7 +175,7 @@ def example(name):
         sys.path.pop(0)
 
 
-CLASSES = vars(rlphase) | example("a2c") | example("pqn")
+CLASSES = {name: getattr(rlphase, name) for name in rlphase.__all__} | example("a2c") | example("pqn")
 AGENTS = [name for name, kind in CLASSES.items() if isinstance(kind, type) and rlphase.Agent in kind.__mro__[1:]]
 """The library's, and the two that the examples make of its public parts."""
 IMITATORS = ("GAIL", "AIRL")

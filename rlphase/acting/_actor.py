@@ -2,7 +2,7 @@
 
 import dataclasses
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 
 import numpy as np
 import tensorflow as tf
@@ -25,7 +25,7 @@ class Situation:
 
     Attributes:
         state: the actor's, as flat `[N, ...]` arrays.
-        chosen: the policy's actions and next state, if the call of an update has already computed them.
+        chosen: the policy's actions and next state, if a checkpoint of format 1 or 2 holds them.
         random: once actions are selected, the rows whose action was drawn at random, or None.
     """
 
@@ -38,21 +38,30 @@ class Situation:
 class Actor:
     """Selects actions with a policy, and hides how that runs.
 
-    Its state is the policy's, paired with the earlier frames if they are stacked. On the host it is flat.
-
-    Attributes:
-        upcoming: what a collector will ask for next. An update may compute those actions in its own call.
+    Its state is the policy's, paired with the earlier frames if they are stacked. On the host it is a flat list.
     """
 
     def __init__(self, policy: Policy, preprocessor: Preprocessor, compiler: Compiler, act_with: str = "auto") -> None:
-        self.policy, self.preprocessor, self._compiler = policy, preprocessor, compiler
-        self.runtime = Runtime(self.program, compiler, act_with, policy.acting_networks)
+        self.preprocessor = preprocessor
+        self._compiler = compiler
         self._act_with = act_with
-        self._joins: dict[tuple[int, bool], bool] = {}
-        self.upcoming: Situation | None = None
+        self._predicted: Nest = None
+        """The nest of the results of `predict`, which a compiled call gives as a flat list."""
+        self.policy = policy
+
+    @property
+    def policy(self) -> Policy:
+        """Chooses the actions. One that is assigned acts from the next step on."""
+        return self._policy
+
+    @policy.setter
+    def policy(self, policy: Policy) -> None:
+        self._policy = policy
+        # The compiler keeps a trace for each function object, so each policy gets objects of its own.
+        self.runtime = Runtime(functools.partial(self.program), self._compiler, self._act_with, policy.acting_networks)
+        self._predict_program = functools.partial(self._predict)
         self._nested_start = self.initial_state(1)
         self._start = [np.array(leaf) for leaf in tf.nest.flatten(self._nested_start)]
-        self._predicted: Nest = None
 
     def select_actions(
         self, situation: Situation, generator: np.random.Generator | None = None, steps: int = 0
@@ -80,18 +89,6 @@ class Actor:
             return Arguments(leaves, situation.state, masks, None, EVAL)
         noise = self.policy.noise(generator, len(leaves[0]), steps)
         return Arguments(leaves, situation.state, masks, noise, self.policy.phase)
-
-    def joins_update(self, situation: Situation, train_every: int) -> bool:
-        """Whether an update should compute the exploring actions for a situation, to spare a call.
-
-        NumPy too needs a call, to read the new weights. That pays only if they serve more than one step of the envs.
-        """
-        leaves, masks = situation.observed
-        if train_every <= len(leaves[0]) and self._act_with == "auto":
-            return True
-        if (key := (len(leaves[0]), masks is None)) not in self._joins:
-            self._joins[key] = self.why_tensorflow(situation, explore=True) is not None
-        return self._joins[key]
 
     def why_tensorflow(self, situation: Situation | None = None, *, explore: bool) -> str | None:
         """Why the policy runs in TensorFlow, or None if it runs in NumPy. The default situation is one env's."""
@@ -131,7 +128,7 @@ class Actor:
 
     def predict(self, observed: Observed, state: Leaves, phase: PhaseContext) -> tuple[dict[str, Nest], Nest]:
         """The policy's outputs by name, with the greedy actions as the env takes them, and the next state."""
-        results = self._compiler.run_on_any_batch(self._predict, observed.leaves, state, observed.masks, phase)
+        results = self._compiler.run_on_any_batch(self._predict_program, observed.leaves, state, observed.masks, phase)
         actions, named, state = tf.nest.pack_sequence_as(self._predicted, results)
         return {"actions": self.preprocessor.actions.to_env(actions), **named}, state
 
@@ -186,16 +183,6 @@ class Actor:
     def _weights(self) -> list[tf.Variable]:
         weights = [_keras_compat.raw(weight) for network in self.policy.acting_networks for weight in network.weights]
         return [*weights, *self.preprocessor.normalizer.variables]
-
-    def watch_weights(self) -> Callable[[], bool]:
-        """A function that tells whether the weights are no longer what they are now."""
-        read = _keras_compat.variable_reader([(variable.handle, variable.dtype) for variable in self._weights()])
-        before = read()
-
-        def differ(old: np.ndarray, new: np.ndarray) -> bool:
-            return not np.may_share_memory(old, new) and old.tobytes() != new.tobytes()
-
-        return lambda: any(map(differ, before, read()))
 
     def get_weights(self) -> list[np.ndarray]:
         """What another actor of the same build needs to act as this one does."""

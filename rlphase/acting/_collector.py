@@ -72,7 +72,6 @@ class Collector:
         self._collected: list[Transitions] = []
         self._tripwire: Tripwire | None = None
         self._state_when_left = _EnvState(None, None)
-        self._weights_changed: Callable[[], bool] | None = None
 
     def __iter__(self) -> Iterator[Transitions]:
         while True:
@@ -91,7 +90,6 @@ class Collector:
                 self._step()
         finally:
             self._actor.runtime.release_weights()
-        self._actor.upcoming = self._situation
         collected, self._collected = self._collected, []
         return Transitions.join(collected)
 
@@ -107,7 +105,7 @@ class Collector:
         self._situation = Situation(observed, self._actor.flat_state(None, self.count))
 
     def _step(self) -> None:
-        situation, self._situation, self._actor.upcoming = self._situation, None, None
+        situation, self._situation = self._situation, None
         assert situation is not None
         actions, state = self._actor.select_actions(situation, self._generator, self.steps)
         step = self._envs.step(actions)
@@ -139,15 +137,13 @@ class Collector:
 
     def break_off(self) -> None:
         """Starts new episodes at the next step."""
-        self._situation = self._actor.upcoming = None
+        self._situation = None
 
     def leave(self) -> None:
         """Gives the env into other hands, and watches whether they move it."""
-        self._actor.upcoming = None
         if self._tripwire is None and self._situation is not None:
             self._state_when_left = self._env_state()
             self._tripwire = Tripwire(self.env)
-            self._weights_changed = None if self._situation.chosen is None else self._actor.watch_weights()
 
     def take_back(self) -> bool:
         """Ends `leave`. If the env has been moved, its episodes are broken off, and this returns True."""
@@ -155,16 +151,9 @@ class Collector:
         if tripwire is None:
             return False
         tripwire.remove()
-        self._drop_stale_actions()
-        self._weights_changed = None
         if tripwire.tripped:
             self.break_off()
         return tripwire.tripped
-
-    def _drop_stale_actions(self) -> None:
-        """An update may have chosen the next actions, with weights that the user has changed since."""
-        if self._situation is not None and self._weights_changed is not None and self._weights_changed():
-            self._situation.chosen = None
 
     def _env_state(self) -> _EnvState:
         generator = self._envs.generator_state() if isinstance(self._envs, SingleEnv) else None
@@ -172,7 +161,6 @@ class Collector:
 
     def snapshot(self) -> Snapshot:
         """What `resume` needs to go on in mid-episode, or why it cannot."""
-        self._drop_stale_actions()
         state = self._env_state() if self._tripwire is None else self._state_when_left
         snapshot = self._place_in_episode(state.generator)
         if state.wrappers is not None:

@@ -130,8 +130,6 @@ class Agent(Generic[ConfigT]):
         self._actor: Actor | None = None
         self._learner: Agent[Any] | None = None
         self._warned_of_no_update = False
-        loop = type(self).train_loop, type(self).update, type(self).learn_from
-        self._has_users_loop = not all(method.__module__.startswith("rlphase.") for method in loop)
         self._register()
 
     @classmethod
@@ -266,6 +264,9 @@ class Agent(Generic[ConfigT]):
     def policy(self, policy: Policy) -> None:
         if not isinstance(policy, Policy):
             raise TypeError(f"An agent's `policy` must be a rlphase.parts.Policy, got {policy!r}.")
+        if self._actor is not None:
+            self._actor.policy = policy
+            return
         self._actor = Actor(policy, self._preprocessor, self._compiler, self.config.act_with)
         self._rehearsal = Rehearsal(self._actor, self.phases.loss, self.config.compile)
         self.registry.parts["rehearsal"] = self._rehearsal
@@ -487,8 +488,6 @@ class Agent(Generic[ConfigT]):
         """`update` on another buffer than the agent's own, or a view of it, with the draws of `generator`."""
         if not source.updates_due:
             return {}
-        if self._has_users_loop:  # It may change the weights after the update, so that must not choose actions.
-            self.actor.upcoming = None
         learn = functools.partial(self._updater.run_due, source, self.actor, generator)
         totals = self._rehearsal.around(learn, self.clock, generator)
         self.registry.metrics.add(totals)

@@ -82,29 +82,20 @@ class Updater:
             normalizer.publish()
         while source.updates_due:
             sample = source.sample(generator, self._clock.steps)
-            joins = not source.on_policy and not source.updates_due
-            totals += self.run(sample, actor if joins else None, generator)
+            totals += self.run(sample)
         if source.on_policy:  # Only now: a round is learned from under the statistics that it was played with.
             normalizer.publish()
         return totals
 
-    def run(
-        self, sample: Sample, actor: Actor | None = None, generator: np.random.Generator | None = None
-    ) -> list[Total]:
-        """Learns from one sample. Where that spares the actor a call, it also chooses the upcoming actions."""
-        clock, situation, acting = self._clock, None, None
-        if actor is not None and actor.upcoming is not None and actor.joins_update(actor.upcoming, sample.train_every):
-            situation = actor.upcoming
-            acting = actor.program, actor.arguments(situation, generator, clock.steps)
+    def run(self, sample: Sample) -> list[Total]:
+        clock = self._clock
         counts = np.array([clock.steps, clock.updates, sample.used], np.int64)
         shape = sample.unpack, sample.slots, sample.prioritize is not None
-        metrics, *results = self._compiler.run(self._burst, sample.arrays, *shape, counts, acting)
+        metrics, *results = self._compiler.run(self._burst, sample.arrays, *shape, counts)
         with uninterrupted:
             clock.updates += sample.updates
             if sample.prioritize is not None:
                 sample.prioritize(results.pop())
-            if situation is not None:
-                situation.chosen = results
         totals = self.meters.by_name(metrics)
         self._unchecked += max(sample.used, sample.updates)
         if self._unchecked >= IDLE_UPDATES or not math.isfinite(sum([total for _, _, total in totals])):
@@ -120,7 +111,6 @@ class Updater:
         slots: int,
         prioritized: bool,
         counts: tf.Tensor,
-        acting: tuple[Callable[..., list[tf.Tensor]], tuple[Nest, ...]] | None,
     ) -> list[tf.Tensor]:
         """Gives the metrics, then the next actions and state, and then the errors."""
         steps, updates, count = tf.unstack(counts)
@@ -147,4 +137,4 @@ class Updater:
             )
         if prioritized and len(errors) != 1:
             raise ValueError("With priorities, train_step must call `batch.prioritize(errors)` once, outside its loss.")
-        return [self.meters.read(), *([] if acting is None else acting[0](*acting[1])), *errors]
+        return [self.meters.read(), *errors]

@@ -44,8 +44,6 @@ class Worker:
         collector = self._collector = self._collector or self._start(shared)
         agent, preprocessor = self._agent, self._agent.actor.preprocessor
         self._weights.adopt(shared)
-        if agent.actor.upcoming is not None:  # It was chosen with the weights of the turn before.
-            agent.actor.upcoming.chosen = None
         seen = {index: Moments(own.mean.shape) for index, own in preprocessor.normalizer.moments.items()}
         first_update, skipped, collector.steps = agent.updates, self._skipped(), agent.steps
 
