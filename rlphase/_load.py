@@ -18,8 +18,8 @@ from rlphase.agents._sac import SAC
 from rlphase.agents._td3 import TD3
 from rlphase.agents._trpo import TRPO
 from rlphase.checkpoints import _file
-from rlphase.checkpoints._building import ValueBuilder, checked_policy
 from rlphase.checkpoints._limits import Limits
+from rlphase.checkpoints._rebuild import ValueBuilder, checked_policy
 from rlphase.core._agent import Agent, config_class_of
 from rlphase.demonstrations._demonstrations import Kept, LeftOut
 from rlphase.imitation._airl import AIRL

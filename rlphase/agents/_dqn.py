@@ -13,7 +13,7 @@ from rlphase.acting._policy import EpsilonGreedy
 from rlphase.agents._dqn_schedules import FOR_IMAGES, default_schedules
 from rlphase.buffers._minibatch import Batch, Minibatch
 from rlphase.building._audit import is_noisy
-from rlphase.building._factories import check_outputs, choose_factory
+from rlphase.building._maker import check_outputs, choose_factory
 from rlphase.core._agent import Agent
 from rlphase.core._config import ReplayConfig, offline_weight, replay_buffer
 from rlphase.networks import MLP, Network

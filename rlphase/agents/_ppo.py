@@ -13,7 +13,7 @@ from rlphase.acting._distribution_policy import DistributionPolicy
 from rlphase.agents import _on_policy as shared
 from rlphase.buffers._minibatch import Minibatch
 from rlphase.buffers._rollout import Rollout
-from rlphase.building._factories import choose_factory
+from rlphase.building._maker import choose_factory
 from rlphase.core._agent import Agent
 from rlphase.core._config import RolloutConfig, rollout_buffer
 from rlphase.networks import Network

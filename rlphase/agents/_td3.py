@@ -12,7 +12,7 @@ from rlphase.acting._bounded_policies import DeterministicPolicy
 from rlphase.agents import _twin_critics as shared
 from rlphase.agents._twin_critics import TwinCritics, TwinCriticsConfig
 from rlphase.buffers._minibatch import Minibatch
-from rlphase.building._factories import choose_factory
+from rlphase.building._maker import choose_factory
 from rlphase.core._agent import Agent
 from rlphase.core._config import replay_buffer
 from rlphase.networks._heads import LinearHead

@@ -7,8 +7,8 @@ import numpy as np
 from rlphase import _defaults
 from rlphase._storage import _archive, _format
 from rlphase._storage._schema import Refusal, check_schema, errors_naming
-from rlphase.checkpoints import _format_1
-from rlphase.checkpoints._recipes import recipe
+from rlphase.checkpoints import _migrations
+from rlphase.checkpoints._recipe import recipe
 from rlphase.checkpoints._registry import Registry
 
 _KIND, _VERSION = "checkpoint", 2
@@ -34,7 +34,7 @@ def read(path: _archive.PathLike) -> _format.Checkpoint:
     """A checkpoint of any version, in the present format."""
     version, content = _archive.read_with_version(path, _KIND, _VERSION)
     with errors_naming(path):
-        checkpoint = _format_1.migrate(content) if version == 1 else content
+        checkpoint = _migrations.migrate(content) if version == 1 else content
         check_schema(checkpoint, _format.Checkpoint, "its content")
         if version > 1:
             check_schema(checkpoint["architecture"], _format.Architecture, "its architecture")

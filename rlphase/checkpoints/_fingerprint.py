@@ -10,7 +10,7 @@ import tensorflow as tf
 
 from rlphase import _keras_compat
 from rlphase._storage import _format
-from rlphase.checkpoints._layer_arguments import calls_in, is_functional, is_symbolic, layer_arguments
+from rlphase.checkpoints._describe import calls_in, is_functional, is_symbolic, layer_arguments
 from rlphase.networks._blocks import NoisyDense
 from rlphase.networks._convolutional import CentredPixels, NatureCNN, PixelScale
 from rlphase.networks._network import Network

@@ -26,12 +26,11 @@ from rlphase.acting._collector import Collector
 from rlphase.acting._observer import Observer
 from rlphase.acting._policy import Policy
 from rlphase.buffers._buffer import Buffer
-from rlphase.building._factories import Builder
-from rlphase.building._maker import NetworkMaker
+from rlphase.building._maker import Builder, NetworkMaker
 from rlphase.checkpoints import _file
 from rlphase.checkpoints._randomness import Randomness
-from rlphase.checkpoints._rebuilding import construction_of, remember_construction, restore
 from rlphase.checkpoints._registry import Registry
+from rlphase.checkpoints._restore import construction_of, remember_construction, restore
 from rlphase.core import _offline
 from rlphase.core._clock import Clock
 from rlphase.core._config import Config, ConfigT, for_images

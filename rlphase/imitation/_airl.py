@@ -9,7 +9,7 @@ import tensorflow as tf
 from gymnasium.vector import AutoresetMode
 
 from rlphase._types import AnyOptimizer, Env, Factory, Nest
-from rlphase.building._factories import choose_factory
+from rlphase.building._maker import choose_factory
 from rlphase.core._agent import Agent
 from rlphase.demonstrations._demonstrations import Demonstrations
 from rlphase.envs._batched import observed_batch

@@ -10,7 +10,7 @@ import numpy as np
 from rlphase._checks import check_count, check_number
 from rlphase._types import AnyOptimizer, Row
 from rlphase.acting._actor import Actor
-from rlphase.building._factories import copy_weights
+from rlphase.building._maker import copy_weights
 from rlphase.core._agent import Agent
 from rlphase.core._cloner import Cloner, spec_of
 from rlphase.core._rehearsal import Rehearsal

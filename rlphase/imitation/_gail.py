@@ -8,7 +8,7 @@ import numpy as np
 import tensorflow as tf
 
 from rlphase._types import AnyOptimizer, Factory, Nest
-from rlphase.building._factories import check_outputs, choose_factory
+from rlphase.building._maker import check_outputs, choose_factory
 from rlphase.core._agent import Agent
 from rlphase.demonstrations._demonstrations import Demonstrations
 from rlphase.envs._batched import observed_batch

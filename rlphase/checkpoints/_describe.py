@@ -4,7 +4,8 @@ import dataclasses
 import functools
 import inspect
 import re
-from typing import Any
+import warnings
+from typing import Any, NamedTuple
 
 import keras
 import numpy as np
@@ -16,11 +17,13 @@ from rlphase._defaults import UnlessImages
 from rlphase._dtype_policy import POLICIES
 from rlphase._storage import _format
 from rlphase.checkpoints._allowed import OPERATIONS, name_of_class, name_of_function
-from rlphase.checkpoints._layer_arguments import Call, calls_in, is_functional, is_symbolic, layer_arguments
 from rlphase.checkpoints._limits import DEEPEST
-from rlphase.checkpoints._optimizer_arguments import optimizer_arguments
 from rlphase.networks import Network, unwrap
+from rlphase.networks._blocks import MLP, NestMap
+from rlphase.networks._convolutional import NatureCNN
 from rlphase.optimizers import Optimizer
+from rlphase.optimizers._gradient import Gradient
+from rlphase.optimizers._keras_slots import wrapped_by
 
 _AUTOMATIC_NAMES = ("model", "input", "inputlayer", "kerastensor")
 
@@ -121,7 +124,7 @@ class Describer:
         declared = [_input(tensor) for tensor in model.inputs]
         return entry("Functional", declared=declared, calls=calls, **ends, **_model_arguments(model))
 
-    def _call(self, call: Call) -> dict[str, Any]:
+    def _call(self, call: "Call") -> dict[str, Any]:
         operation, kwargs, name = call.operation, dict(call.kwargs), type(call.operation).__name__
         if isinstance(operation, keras.layers.Layer):
             called = self.describe(operation)
@@ -208,3 +211,101 @@ def _without_defaults(kind: Any, arguments: dict[str, Any]) -> dict[str, Any]:
 def _defaults_of(kind: type) -> dict[str, Any]:
     constructors = [vars(base)["__init__"] for base in reversed(kind.__mro__[:-1]) if "__init__" in vars(base)]
     return {name: each.default for init in constructors for name, each in inspect.signature(init).parameters.items()}
+
+
+class Call(NamedTuple):
+    """One use of a layer or a Keras 3 operation in a Functional model, on symbolic tensors."""
+
+    operation: Any
+    args: tuple[Any, ...]
+    kwargs: dict[str, Any]
+    outputs: list[Any]
+
+
+def layer_arguments(layer: Any) -> dict[str, Any]:
+    """For a stock layer or one of rlphase's blocks. Initializers and seeds are left out: saved values replace them."""
+    common = {"name": layer.name, "trainable": layer.trainable, "dtype": layer.dtype_policy.name}
+    if isinstance(layer, MLP):
+        return _mlp_arguments(layer) | common
+    if isinstance(layer, NatureCNN):
+        pixel_range = None if layer.assumes_range else (layer.scale._low, layer.scale._high)
+        own = {"units": layer.stack[-1].units, "pixel_range": pixel_range, "channels_first": layer._channels_first}
+        return own | common
+    if isinstance(layer, NestMap):
+        return {"branches": dict(zip(layer._keys, map(unwrap, layer.parts)))} | common
+    with warnings.catch_warnings(action="ignore"):  # Keras warns of the lambdas that it serialises.
+        config = layer.get_config()
+    kept = {key: value for key, value in config.items() if key not in common and not _is_for_first_values(key)}
+    return {key: _live(layer, key, value) for key, value in kept.items()} | common
+
+
+def _is_for_first_values(key: str) -> bool:
+    return key == "seed" or key.endswith("initializer")
+
+
+def _mlp_arguments(mlp: MLP) -> dict[str, Any]:
+    def of_kind(kind: type) -> list[Any]:
+        return [layer for layer in mlp.stack if isinstance(layer, kind)]
+
+    activations, dropouts = of_kind(keras.layers.Activation), of_kind(keras.layers.Dropout)
+    return {
+        "units": [layer.units for layer in of_kind(keras.layers.Dense)],
+        "activation": activations[0].activation if activations else None,
+        "layer_norm": bool(of_kind(keras.layers.LayerNormalization)),
+        "dropout": dropouts[0].rate if dropouts else 0.0,
+    }
+
+
+def _live(layer: Any, key: str, value: Any) -> Any:
+    """The object that an entry of a config was serialised from."""
+    if value is None or not (isinstance(value, dict) or key == "cells" or key.endswith("activation")):
+        return value
+    if key == "layer" and isinstance(layer, keras.layers.Bidirectional):
+        return layer.forward_layer
+    return getattr(layer, key) if hasattr(layer, key) else getattr(layer, f"_{key}")
+
+
+def is_functional(layer: Any) -> bool:
+    return type(layer).__name__ == "Functional" and _keras_compat.is_stock(type(layer))
+
+
+def is_symbolic(value: Any) -> bool:
+    return type(value).__name__ == "KerasTensor"
+
+
+def calls_in(model: Any) -> list[Call]:
+    """In an order in which each finds its inputs."""
+    levels = model._nodes_by_depth
+    nodes = [node for depth in sorted(levels, reverse=True) for node in levels[depth] if not node.is_input]
+    if _keras_compat.KERAS_3:
+        return [Call(node.operation, node.arguments.args, node.arguments.kwargs, node.outputs) for node in nodes]
+    return [Call(node.layer, node.call_args, node.call_kwargs, tf.nest.flatten(node.outputs)) for node in nodes]
+
+
+def optimizer_arguments(optimizer: Any) -> dict[str, Any]:
+    """For one of rlphase's own classes or a stock one of Keras'. It raises if they would not be the whole truth."""
+    return _own_arguments(optimizer) if isinstance(optimizer, Optimizer) else _keras_arguments(optimizer)
+
+
+def _own_arguments(optimizer: Any) -> dict[str, Any]:
+    """A constructor takes the optimizers that it wraps first, and keeps each other argument as `_<name>`."""
+    names = list(inspect.signature(type(optimizer)).parameters)
+    inner = [optimizer._keras] if isinstance(optimizer, Gradient) else optimizer._inner()
+    settings = {
+        name: optimizer.learning_rate if name == "learning_rate" else getattr(optimizer, f"_{name}")
+        for name in names[len(inner) :]
+    }
+    return dict(zip(names, inner)) | settings
+
+
+def _keras_arguments(optimizer: Any) -> dict[str, Any]:
+    attributes = vars(optimizer)
+    excludes = any(value for name, value in attributes.items() if name.startswith("_exclude_from_weight_decay"))
+    if excludes or attributes.get("gradient_transformers"):
+        raise ValueError("Keras leaves exclusions from weight decay and gradient transformers out of a config.")
+    arguments = dict(optimizer.get_config())
+    if (inner := wrapped_by(optimizer)) is not None:
+        arguments["optimizer"] = inner
+    elif callable(rate := _keras_compat.learning_rate_setting(optimizer)):
+        arguments["learning_rate"] = rate
+    return arguments

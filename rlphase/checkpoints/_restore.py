@@ -1,24 +1,32 @@
 """Puts a checkpoint into an agent, or changes nothing. Variables are matched by group and position, never by name."""
 
+import contextlib
 import copy
 import itertools
+import signal
 import warnings
-from collections.abc import Container, Mapping
+from collections.abc import Container, Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 import tensorflow as tf
 
-from rlphase import _keras_compat
-from rlphase._signals import uninterrupted
+from rlphase import _defaults, _keras_compat
+from rlphase._checks import check_type
+from rlphase._dtype_policy import global_policy, under_policy
+from rlphase._signals import HeldSignals, uninterrupted
 from rlphase._storage import _format
-from rlphase._storage._schema import check_same, mismatch
+from rlphase._storage._archive import PathLike
+from rlphase._storage._schema import check_same, errors_naming, mismatch
 from rlphase.buffers._buffer import Buffer
 from rlphase.buffers._replay import ReplayBuffer
 from rlphase.buffers._rollout_buffer import RolloutBuffer
-from rlphase.checkpoints._registry import LEARNERS, Registry
+from rlphase.checkpoints import _file
+from rlphase.checkpoints._registry import LEARNERS, Construction, Registry
 from rlphase.checkpoints._saved_parts import check_parts
 from rlphase.inputs._preprocessor import Spec
+from rlphase.optimizers import Optimizer
+from rlphase.optimizers._ownership import unattached
 from rlphase.optimizers._slots import start_from_weights, state_in_format_1, why_inexact
 
 _SAME_AGENT = "Build the agent as it was built then, or let rlphase.load build it."
@@ -29,7 +37,7 @@ _EPISODES = ("position", "observer")
 Groups = dict[str, list[tf.Variable]]
 
 
-def restore(registry: Registry, spec: Spec, checkpoint: _format.Checkpoint) -> None:
+def _restore_all(registry: Registry, spec: Spec, checkpoint: _format.Checkpoint) -> None:
     saved, variables, parts = checkpoint["variables"], registry.all_variables(), registry.all_parts()
     architecture, optimizers = checkpoint["architecture"], registry.all_optimizers()
     check_same(checkpoint["identity"], registry.all_identity(), _SAME_AGENT)
@@ -170,3 +178,53 @@ def _assign(variables: Groups, saved: Mapping[str, list[np.ndarray]]) -> None:
     for name, group in variables.items():
         for variable, value in zip(group, saved[name]):
             variable.assign(np.array(value))
+
+
+_CONSTRUCTION = "_construction"
+
+
+def remember_construction(agent: object, config_class: type, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+    vars(agent)[_CONSTRUCTION] = Construction(type(agent), config_class, args, kwargs, global_policy())
+
+
+def construction_of(agent: object) -> Construction:
+    return vars(agent)[_CONSTRUCTION]
+
+
+def restore(agents: Sequence[Any], path: PathLike, *, weights_only: bool) -> None:
+    """Takes an agent, and then its learner if it has one."""
+    check_type("weights_only", weights_only, bool)
+    checkpoint = _file.read(path)
+    if weights_only and len(agents) == 1:
+        checkpoint = of_the_learner(checkpoint)
+    take = restore_weights if weights_only else _restore_all
+    with _built_as_of(agents, checkpoint["defaults"]):
+        spec = agents[-1].spec
+        with HeldSignals(signal.SIGINT), errors_naming(path):
+            take(agents[0].registry, spec, checkpoint)
+
+
+def _unused(argument: Any) -> Any:
+    return unattached(argument) if isinstance(argument, (Optimizer, *_keras_compat.OPTIMIZER_TYPES)) else argument
+
+
+@contextlib.contextmanager
+def _built_as_of(agents: Sequence[Any], versions: Sequence[int | None]) -> Iterator[None]:
+    """Gives each agent its version of the defaults. An error leaves them as they were."""
+    before = [dict(vars(agent)) for agent in agents]
+    try:
+        rebuilding = False
+        for agent, version in reversed(list(zip(agents, versions))):
+            own = agent.registry.defaults
+            rebuilding |= own.mattered and version not in (None, own.version)
+            if rebuilding:
+                call = construction_of(agent)
+                args, kwargs = map(_unused, call.args), {key: _unused(x) for key, x in call.kwargs.items()}
+                with _defaults.as_of(version or own.version), under_policy(call.dtype_policy):
+                    type(agent).__init__(agent, *args, **kwargs)
+        yield
+    except BaseException:
+        for agent, attributes in zip(agents, before):
+            vars(agent).clear()
+            vars(agent).update(attributes)
+        raise

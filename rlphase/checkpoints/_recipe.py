@@ -6,7 +6,7 @@ from collections.abc import Callable
 from typing import Any
 
 from rlphase._storage import _format
-from rlphase.checkpoints._describing import Describer, Undescribable, entry
+from rlphase.checkpoints._describe import Describer, Undescribable, entry
 from rlphase.checkpoints._registry import Construction, Registry
 from rlphase.demonstrations._demonstrations import Demonstrations, LeftOut, episode_fields
 
