@@ -1,15 +1,13 @@
 """The parts that agents are made of, for writing one of your own. docs/writing-an-agent.md shows how."""
 
 from rlphase.acting._actor import Actor
-from rlphase.acting._bounded_policies import DeterministicPolicy, SquashedGaussianPolicy
 from rlphase.acting._collector import Collector
 from rlphase.acting._distribution_policy import DistributionPolicy
-from rlphase.acting._policy import EpsilonGreedy, Policy
+from rlphase.acting._policies import DeterministicPolicy, EpsilonGreedy, Policy, SquashedGaussianPolicy
 from rlphase.buffers._buffer import Buffer
 from rlphase.buffers._minibatch import Minibatch
 from rlphase.buffers._replay import ReplayBuffer
-from rlphase.buffers._rollout import Rollout
-from rlphase.buffers._rollout_buffer import RolloutBuffer
+from rlphase.buffers._rollout import Rollout, RolloutBuffer
 from rlphase.core._config import Config
 from rlphase.envs._transitions import Transitions
 from rlphase.networks._heads import LinearHead

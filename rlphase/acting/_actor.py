@@ -10,7 +10,7 @@ import tensorflow as tf
 from rlphase import _keras_compat
 from rlphase._compiled import Compiler
 from rlphase._types import Nest
-from rlphase.acting._policy import Inputs, Policy
+from rlphase.acting._policies import Inputs, Policy
 from rlphase.acting._runtime import Arguments, Runtime
 from rlphase.envs._batched import Observed
 from rlphase.inputs._preprocessor import Preprocessor

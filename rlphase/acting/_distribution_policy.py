@@ -6,11 +6,11 @@ import numpy as np
 import tensorflow as tf
 
 from rlphase._types import Nest, Space
-from rlphase.acting._policy import Inputs, Policy
+from rlphase.acting._policies import Inputs, Policy
 from rlphase.networks import Network
 from rlphase.networks._heads import GaussianHead, LinearHead
-from rlphase.objectives._cloning import discrete_cloning_loss, gaussian_cloning_loss
 from rlphase.objectives._distributions import ILLEGAL, Distribution, Gaussian, Mixed, Softmax, Softmaxes
+from rlphase.objectives._policies import discrete_cloning_loss, gaussian_cloning_loss
 from rlphase.phase import EVAL, PhaseContext
 from rlphase.spaces import Actions
 

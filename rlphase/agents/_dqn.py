@@ -1,6 +1,8 @@
 """Deep Q-learning (Mnih et al., 2015), with the extensions of Rainbow and R2D2."""
 
 import dataclasses
+import math
+from typing import NamedTuple
 
 import tensorflow as tf
 from gymnasium import spaces
@@ -9,8 +11,7 @@ from rlphase._checks import check_type
 from rlphase._compiled import Metrics
 from rlphase._defaults import UnlessImages
 from rlphase._types import AnyOptimizer, Factory, Space
-from rlphase.acting._policy import EpsilonGreedy
-from rlphase.agents._dqn_schedules import FOR_IMAGES, default_schedules
+from rlphase.acting._policies import EpsilonGreedy
 from rlphase.buffers._minibatch import Batch, Minibatch
 from rlphase.building._audit import is_noisy
 from rlphase.building._maker import check_outputs, choose_factory
@@ -21,8 +22,9 @@ from rlphase.networks._heads import ActionValueHead
 from rlphase.objectives._values import best_actions, conservative_loss, of_actions, value_loss
 from rlphase.optimizers import Adam
 from rlphase.phase import EVAL, EXPLORE, TRAIN, PhaseContext, Phases
-from rlphase.schedules import Rate, check_rate
-from rlphase.spaces import Actions
+from rlphase.schedules import Linear, Rate, check_rate
+from rlphase.spaces import Actions, Observations
+from rlphase.spaces._members import discrete_ranges
 
 _CONSERVATIVE_WEIGHT = 1.0
 
@@ -218,3 +220,30 @@ def _count_actions(space: Space, agent: str) -> int:
             "If it is a vector env's, pass `env.single_observation_space` and `env.single_action_space`. Else use PPO."
         )
     raise ValueError(f"{agent} needs a Discrete action space, got {space}. {fix}")
+
+
+_SHORTEST_EXPLORATION, _LONGEST_EXPLORATION = 5000, 50_000
+_STEPS_PER_STATE_AND_ACTION = 15
+
+
+class Schedules(NamedTuple):
+    epsilon: Linear
+    learning_rate: Linear
+    """Fast at first. Later, large steps would keep flipping the choice between actions of nearly equal value."""
+
+
+FOR_IMAGES = Schedules(Linear(1.0, 0.01, 20_000), Linear(4e-4, 1e-4, 200_000))
+
+
+def default_schedules(observations: Observations, actions: int) -> Schedules:
+    """Nothing carries over from one discrete state to another, so each action has to be tried in each of them."""
+    steps = _STEPS_PER_STATE_AND_ACTION * _count_states(observations) * actions
+    steps = min(max(steps, _SHORTEST_EXPLORATION), _LONGEST_EXPLORATION)
+    return Schedules(Linear(1.0, 0.05, steps), Linear(3e-3, 1e-4, max(50_000, 3 * steps)))
+
+
+def _count_states(observations: Observations) -> int:
+    """0 unless the observations are all choices."""
+    if not all(isinstance(space, spaces.Discrete | spaces.MultiDiscrete) for space in observations.spaces):
+        return 0
+    return math.prod(size for space in observations.spaces for size in discrete_ranges(space)[1].ravel().tolist())

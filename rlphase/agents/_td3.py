@@ -8,7 +8,7 @@ import tensorflow as tf
 from rlphase._checks import check_number
 from rlphase._compiled import Metrics
 from rlphase._types import AnyOptimizer, Factory, Space
-from rlphase.acting._bounded_policies import DeterministicPolicy
+from rlphase.acting._policies import DeterministicPolicy
 from rlphase.agents import _twin_critics as shared
 from rlphase.agents._twin_critics import TwinCritics, TwinCriticsConfig
 from rlphase.buffers._minibatch import Minibatch

@@ -6,7 +6,7 @@ from collections.abc import Iterable
 import tensorflow as tf
 
 from rlphase._types import Space
-from rlphase.acting._bounded_policies import Forward
+from rlphase.acting._policies import Forward
 from rlphase.buffers._minibatch import Minibatch
 from rlphase.core._clock import Clock
 from rlphase.core._config import ReplayConfig, offline_weight
@@ -14,7 +14,7 @@ from rlphase.networks import MLP, Network
 from rlphase.networks._heads import LinearHead
 from rlphase.networks._network import has_state
 from rlphase.objectives import value_loss
-from rlphase.objectives._cloning import squared_distance
+from rlphase.objectives._policies import squared_distance
 from rlphase.phase import PhaseContext, PhaseTable
 from rlphase.schedules import Rate, check_rate
 from rlphase.spaces import Actions

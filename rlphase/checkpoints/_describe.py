@@ -22,8 +22,7 @@ from rlphase.networks import Network, unwrap
 from rlphase.networks._blocks import MLP, NestMap
 from rlphase.networks._convolutional import NatureCNN
 from rlphase.optimizers import Optimizer
-from rlphase.optimizers._gradient import Gradient
-from rlphase.optimizers._keras_slots import wrapped_by
+from rlphase.optimizers._gradient import Gradient, wrapped_by
 
 _AUTOMATIC_NAMES = ("model", "input", "inputlayer", "kerastensor")
 

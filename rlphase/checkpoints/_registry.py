@@ -1,23 +1,24 @@
 """The list of all that an agent is made of, from which it is saved, checked and logged."""
 
+import secrets
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
+import numpy as np
 import tensorflow as tf
 
 from rlphase import _keras_compat
+from rlphase._checks import check_count
 from rlphase._defaults import Defaults
 from rlphase._metrics import Means
 from rlphase._storage import _format
 from rlphase._types import Factory, Row
 from rlphase.buffers._buffer import Buffer
 from rlphase.checkpoints._fingerprint import layer_settings
-from rlphase.checkpoints._randomness import Randomness
 from rlphase.inputs._preprocessor import Preprocessor
 from rlphase.networks import Network
 from rlphase.optimizers import Optimizer
-from rlphase.optimizers._ownership import current_learning_rate, state_variables
-from rlphase.optimizers._slots import slot_kinds
+from rlphase.optimizers._ownership import current_learning_rate, slot_kinds, state_variables
 
 LEARNERS = "learner's "
 """Comes before the names of what belongs to an agent's learner."""
@@ -31,6 +32,37 @@ class Construction(NamedTuple):
     args: tuple[Any, ...]
     kwargs: dict[str, Any]
     dtype_policy: str
+
+
+class Randomness:
+    """Acting has its own generator, so that a call of `act` does not change the course of training.
+
+    Args:
+        family: keeps apart the generators of two agents that work together under one seed.
+    """
+
+    def __init__(self, seed: int | None, family: int) -> None:
+        if seed is not None:
+            check_count("seed", seed, minimum=0)
+        self.seed, self._family = secrets.randbits(31) if seed is None else int(seed), family
+        self.building, self.training, self.acting = np.random.default_rng([self.seed, family]).spawn(3)
+
+    def restart(self, seed: int) -> None:
+        """Sets the same generators on the course of another seed."""
+        other = Randomness(seed, self._family)
+        self.load(other.snapshot())
+        self.building.bit_generator.state = other.building.bit_generator.state
+
+    def snapshot(self) -> _format.Randomness:
+        return {
+            "seed": self.seed,
+            "training": dict(self.training.bit_generator.state),
+            "acting": dict(self.acting.bit_generator.state),
+        }
+
+    def load(self, snapshot: _format.Randomness) -> None:
+        self.seed = snapshot["seed"]
+        self.training.bit_generator.state, self.acting.bit_generator.state = snapshot["training"], snapshot["acting"]
 
 
 class Registry:

@@ -20,14 +20,13 @@ from rlphase._storage._archive import PathLike
 from rlphase._storage._schema import check_same, errors_naming, mismatch
 from rlphase.buffers._buffer import Buffer
 from rlphase.buffers._replay import ReplayBuffer
-from rlphase.buffers._rollout_buffer import RolloutBuffer
+from rlphase.buffers._rollout import RolloutBuffer
 from rlphase.checkpoints import _file
 from rlphase.checkpoints._registry import LEARNERS, Construction, Registry
 from rlphase.checkpoints._saved_parts import check_parts
 from rlphase.inputs._preprocessor import Spec
 from rlphase.optimizers import Optimizer
-from rlphase.optimizers._ownership import unattached
-from rlphase.optimizers._slots import start_from_weights, state_in_format_1, why_inexact
+from rlphase.optimizers._ownership import start_from_weights, state_in_format_1, unattached, why_inexact
 
 _SAME_AGENT = "Build the agent as it was built then, or let rlphase.load build it."
 _SAME_OPTIMIZER = "Use the optimizer that it had, or take the weights alone with weights_only=True."

@@ -9,7 +9,7 @@ import tensorflow as tf
 from rlphase._storage import _format
 from rlphase._storage._schema import Damage, check_rows, check_schema
 from rlphase.buffers._replay import ReplayBuffer
-from rlphase.buffers._rollout_buffer import RolloutBuffer
+from rlphase.buffers._rollout import RolloutBuffer
 from rlphase.buffers._saved_steps import observation_types, state_types
 from rlphase.checkpoints._registry import LEARNERS
 from rlphase.inputs._preprocessor import Spec

@@ -24,20 +24,17 @@ from rlphase._types import AnyOptimizer, Env, Factory, Nest, Row, Space
 from rlphase.acting._actor import Actor, Situation
 from rlphase.acting._collector import Collector
 from rlphase.acting._observer import Observer
-from rlphase.acting._policy import Policy
+from rlphase.acting._policies import Policy
 from rlphase.buffers._buffer import Buffer
 from rlphase.building._maker import Builder, NetworkMaker
 from rlphase.checkpoints import _file
-from rlphase.checkpoints._randomness import Randomness
-from rlphase.checkpoints._registry import Registry
+from rlphase.checkpoints._registry import Randomness, Registry
 from rlphase.checkpoints._restore import construction_of, remember_construction, restore
 from rlphase.core import _offline
 from rlphase.core._clock import Clock
 from rlphase.core._config import Config, ConfigT, for_images
-from rlphase.core._loop import feed
-from rlphase.core._position import Position
+from rlphase.core._loop import Feeder, Pool, Position, RemoteEnvs, feed, running
 from rlphase.core._rehearsal import Rehearsal
-from rlphase.core._sources import Feeder, Pool, RemoteEnvs, running
 from rlphase.core._summary import summary
 from rlphase.core._updater import Source, Updater
 from rlphase.demonstrations._demonstrations import Demonstrations

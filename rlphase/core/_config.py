@@ -10,7 +10,7 @@ from rlphase._settings import with_settings
 from rlphase.acting._runtime import RUNTIMES
 from rlphase.buffers._minibatch import Minibatch
 from rlphase.buffers._replay import ReplayBuffer
-from rlphase.buffers._rollout_buffer import RolloutBuffer
+from rlphase.buffers._rollout import RolloutBuffer
 from rlphase.inputs._preprocessor import Spec
 from rlphase.phase import Phases
 from rlphase.schedules import Linear, Rate, check_rate

@@ -9,7 +9,7 @@ from gymnasium.vector import AutoresetMode
 from rlphase.acting._actor import Actor
 from rlphase.checkpoints._registry import Registry
 from rlphase.core._clock import Clock
-from rlphase.core._sources import RemoteEnvs
+from rlphase.core._loop import RemoteEnvs
 from rlphase.distributed._acting import Acting
 from rlphase.distributed._blueprint import blueprint
 from rlphase.distributed._exploration import explorations

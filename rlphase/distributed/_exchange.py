@@ -12,8 +12,8 @@ from rlphase._storage import _format
 from rlphase.acting._episodes import Episode
 from rlphase.core._agent import Agent
 from rlphase.networks._scope import keeps_statistics
+from rlphase.optimizers._global import blend
 from rlphase.optimizers._optimizer import count_skipped
-from rlphase.optimizers._shared import blend
 
 
 class Shared(NamedTuple):

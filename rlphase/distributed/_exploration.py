@@ -5,8 +5,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from rlphase.acting._bounded_policies import DeterministicPolicy
-from rlphase.acting._policy import EpsilonGreedy, Policy
+from rlphase.acting._policies import DeterministicPolicy, EpsilonGreedy, Policy
 from rlphase.schedules import Rate, value_at
 
 _LARGEST_SCALE = 2.0

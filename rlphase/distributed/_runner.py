@@ -11,7 +11,7 @@ from rlphase._metrics import Means, Total
 from rlphase._types import Env, Space
 from rlphase.acting._collector import Collector
 from rlphase.acting._episodes import Episode
-from rlphase.acting._policy import Policy
+from rlphase.acting._policies import Policy
 from rlphase.distributed._acting import Acting, ActingWeights, Behavior
 from rlphase.distributed._blueprint import build, reseed
 from rlphase.distributed._exploration import Exploration, ExploringPolicy

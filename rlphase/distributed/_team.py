@@ -7,7 +7,7 @@ from typing import NamedTuple
 import numpy as np
 
 from rlphase.core._clock import Clock
-from rlphase.core._sources import Reporter
+from rlphase.core._loop import Reporter
 from rlphase.distributed._acting import Acting
 from rlphase.distributed._processes import Died, Future, Processes
 from rlphase.distributed._runner import Job, Message, Request, Start

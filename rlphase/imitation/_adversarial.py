@@ -1,6 +1,8 @@
 """The loop of adversarial imitation: a discriminator learns to tell the expert from a learner, and rewards it."""
 
 import dataclasses
+import math
+from collections.abc import Callable
 from typing import Any, TypeVar
 
 import keras
@@ -12,16 +14,16 @@ from rlphase._checks import check_count, check_number
 from rlphase._compiled import Metrics
 from rlphase._metrics import Means, Total
 from rlphase._signals import uninterrupted
+from rlphase._storage import _format
 from rlphase._types import AnyOptimizer, Env, Nest, Row
 from rlphase.buffers._buffer import Relabeled, Sample
-from rlphase.buffers._rollout_buffer import RolloutBuffer
+from rlphase.buffers._rollout import RolloutBuffer
 from rlphase.core._agent import Agent
 from rlphase.core._config import Config
 from rlphase.demonstrations._demonstrations import Demonstrations, LeftOut, check_demonstrations
 from rlphase.demonstrations._encoding import Expert
 from rlphase.envs._checks import step_limit
 from rlphase.envs._transitions import Steps, Transitions
-from rlphase.imitation._absorbing import AbsorbingState
 from rlphase.imitation._past_steps import PastSteps
 from rlphase.networks import MLP, Network
 from rlphase.networks._network import has_state
@@ -244,3 +246,42 @@ def scores(network: Network, inputs: Nest, phase: PhaseContext) -> tf.Tensor:
 def spectral_mlp() -> Any:
     hidden = [_keras_compat.spectral_normalization(keras.layers.Dense(100, activation="tanh")) for _ in range(2)]
     return [MLP(()), keras.layers.Rescaling(_STEEPEST_SLOPE), *hidden]
+
+
+_NEWEST_SHARE = 0.1
+"""Of the learner's termination rate. One round holds too few terminations to measure it."""
+
+
+class AbsorbingState:
+    """No real step resembles it, so its best logit is known without learning: the log ratio of termination rates.
+
+    Args:
+        rarest: added to both rates, so that their ratio stays finite.
+    """
+
+    def __init__(self, rarest: float) -> None:
+        self._rarest, self.logit = rarest, 0.0
+        self._learner_rate: float | None = None
+
+    def judge(self, expert_rates: tuple[float, float], newest_rate: float, usual_logit: Callable[[], float]) -> None:
+        """Sets the logit.
+
+        Args:
+            expert_rates: the least and the most that the share of the expert's steps which terminate can be.
+            newest_rate: that share of the learner's latest steps.
+            usual_logit: gives the mean logit of those steps. An ending that is worth as much is neither sought nor
+                avoided, so it stands in as far as the expert's endings are unknown.
+        """
+        earlier = newest_rate if self._learner_rate is None else self._learner_rate
+        own = self._learner_rate = earlier + _NEWEST_SHARE * (newest_rate - earlier)
+        least, most = expert_rates
+        nearest = min(max(own, least), most)
+        self.logit = math.log((nearest + self._rarest) / (own + self._rarest))
+        if least < most:
+            self.logit += (1 - least / most) * usual_logit()
+
+    def snapshot(self) -> _format.AbsorbingState:
+        return {"termination_rate": self._learner_rate, "logit": self.logit}
+
+    def load(self, snapshot: _format.AbsorbingState) -> None:
+        self._learner_rate, self.logit = snapshot["termination_rate"], snapshot["logit"]

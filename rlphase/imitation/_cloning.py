@@ -19,7 +19,7 @@ from rlphase.demonstrations._encoding import EncodedEpisode, encode_episodes
 from rlphase.demonstrations._steps import DemonstratedSteps, states_along
 from rlphase.imitation._adversarial import Adversarial
 from rlphase.optimizers import Adam
-from rlphase.optimizers._slots import start_from_weights
+from rlphase.optimizers._ownership import start_from_weights
 from rlphase.runs._progress import Progress
 
 _CHECK_EVERY = 100

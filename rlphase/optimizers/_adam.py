@@ -9,8 +9,7 @@ from rlphase._checks import check_number
 from rlphase._compiled import fused
 from rlphase.optimizers._optimizer import WithLearningRate
 from rlphase.optimizers._problem import Outcome, Problem, Task, fails_only_by_rate
-from rlphase.optimizers._variables import Served, Tensors, read, scaled
-from rlphase.optimizers._vectors import Unpacked, pack
+from rlphase.optimizers._variables import Served, Tensors, Unpacked, pack, read, scaled
 from rlphase.schedules import Rate, check_rate
 
 

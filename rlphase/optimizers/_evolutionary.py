@@ -7,8 +7,7 @@ import tensorflow as tf
 from rlphase._checks import check_count
 from rlphase.optimizers._optimizer import Random, WithLearningRate
 from rlphase.optimizers._problem import Problem
-from rlphase.optimizers._variables import Tensors
-from rlphase.optimizers._vectors import from_vector
+from rlphase.optimizers._variables import Tensors, from_vector
 from rlphase.schedules import Rate, check_rate
 
 

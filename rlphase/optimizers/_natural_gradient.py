@@ -7,8 +7,7 @@ import tensorflow as tf
 from rlphase.optimizers._loss_scaling import ScalingTape
 from rlphase.optimizers._optimizer import Optimizer
 from rlphase.optimizers._problem import Problem
-from rlphase.optimizers._variables import Tensors, dense
-from rlphase.optimizers._vectors import from_vector, to_vector
+from rlphase.optimizers._variables import Tensors, dense, from_vector, to_vector
 from rlphase.schedules import Rate, check_rate
 
 

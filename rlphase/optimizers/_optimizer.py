@@ -16,8 +16,7 @@ from rlphase.objectives._objective import as_objective, fixed_reference
 from rlphase.optimizers._dead_variables import DeadVariableWatch
 from rlphase.optimizers._learning_rate import LearningRate
 from rlphase.optimizers._problem import Outcome, Problem, Task
-from rlphase.optimizers._variables import Served, Tensors, changes, choose, raw_variables, read, write
-from rlphase.optimizers._vectors import norm
+from rlphase.optimizers._variables import Served, Tensors, changes, choose, norm, raw_variables, read, write
 from rlphase.phase import TRAIN, PhaseContext, check_phase
 from rlphase.schedules import Linear, Rate
 

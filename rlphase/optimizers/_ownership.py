@@ -11,7 +11,7 @@ from keras.optimizers.schedules import LearningRateSchedule
 from rlphase import _keras_compat
 from rlphase._types import AnyOptimizer
 from rlphase.networks import Network
-from rlphase.optimizers._gradient import Gradient, as_optimizer
+from rlphase.optimizers._gradient import Gradient, as_optimizer, wrapped_by
 from rlphase.optimizers._learning_rate import LearningRate
 from rlphase.optimizers._optimizer import Optimizer, WithLearningRate
 from rlphase.optimizers._wrappers import Wrapper
@@ -67,3 +67,60 @@ def unattached(optimizer: Any) -> Any:
     if isinstance(fresh, Wrapper):
         fresh._wrapped = list(map(unattached, fresh._wrapped))
     return fresh
+
+
+_SETTINGS_THAT_ADD_SLOTS = ("momentum", "centered", "amsgrad", "use_ema")
+_COPIES_OF_THE_WEIGHTS = {"Lookahead": "slow", "MovingAverage": "average"}
+
+
+def slot_kinds(optimizer: Optimizer) -> list[str]:
+    """The kind of each part that has slots. Parts without any, such as `Clip`, may come and go."""
+    return [
+        _keras_kind(part._keras) if isinstance(part, Gradient) else type(part).__name__
+        for part in optimizer._parts()
+        if part._own_slots()
+    ]
+
+
+def _keras_kind(optimizer: Any) -> str:
+    attributes = vars(optimizer)
+    details = [name for name in _SETTINGS_THAT_ADD_SLOTS if attributes.get(name, attributes.get(f"_{name}"))]
+    if (inner := wrapped_by(optimizer)) is not None:
+        details.append(_keras_kind(inner))
+    family = "legacy Keras" if "_hyper" in attributes else "Keras"
+    return f"{family} {type(optimizer).__name__}({', '.join(details)})"
+
+
+def state_in_format_1(optimizer: Optimizer) -> list[tf.Variable]:
+    """Format 1 has the slots that a Keras optimizer lists itself, in its order."""
+    slots = [
+        _keras_compat.optimizer_variables(part._keras) if isinstance(part, Gradient) else part._own_slots()
+        for part in optimizer._parts()
+    ]
+    return [optimizer._counters, *(slot for own in slots for slot in own), *optimizer._generators()]
+
+
+def why_inexact(optimizer: Optimizer, *, format_1: bool) -> str | None:
+    """Why the optimizer does not go on exactly as it would have, if it does not."""
+    if any(hasattr(each, "_u_product_counter") for each in _keras_optimizers(optimizer)):
+        return "Keras 2's Nadam counts its steps outside its variables. Use keras.optimizers.legacy.Nadam"
+    if format_1 and len(state_in_format_1(optimizer)) < len(optimizer._state()):
+        return "format 1 lacks the slots of the optimizer inside an Addons wrapper. New checkpoints have them"
+    return None
+
+
+def start_from_weights(optimizer: Optimizer) -> None:
+    """After the weights were replaced: renews the slots that start as copies of them, and would pull them back."""
+    assert optimizer._served is not None
+    for each in _keras_optimizers(optimizer):
+        if wrapped_by(each) is not None and (name := _COPIES_OF_THE_WEIGHTS.get(type(each).__name__)):
+            for variable in optimizer._served.only_trainable(optimizer._served.given):
+                each.get_slot(variable, name).assign(variable)
+
+
+def _keras_optimizers(optimizer: Optimizer) -> list[Any]:
+    found = [part._keras for part in optimizer._parts() if isinstance(part, Gradient)]
+    for each in found:
+        if (inner := wrapped_by(each)) is not None:
+            found.append(inner)
+    return found

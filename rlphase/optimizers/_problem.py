@@ -11,8 +11,7 @@ import tensorflow as tf
 from rlphase.networks._network import Network, penalties
 from rlphase.objectives._objective import Objective, fixed_reference
 from rlphase.optimizers._loss_scaling import ScalingTape
-from rlphase.optimizers._variables import Served, Tensors, added, dense, read, write
-from rlphase.optimizers._vectors import Unpacked, norm, pack
+from rlphase.optimizers._variables import Served, Tensors, Unpacked, added, dense, norm, pack, read, write
 from rlphase.phase import PhaseContext
 from rlphase.schedules import Rate, value_at
 

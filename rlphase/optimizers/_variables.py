@@ -1,5 +1,6 @@
 """Reading, writing and sorting the variables that an optimizer serves."""
 
+import math
 import weakref
 from collections.abc import Callable, Sequence
 from typing import Any, TypeAlias
@@ -7,6 +8,7 @@ from typing import Any, TypeAlias
 import tensorflow as tf
 
 from rlphase import _keras_compat
+from rlphase._compiled import fused
 from rlphase.networks._network import networks_holding
 
 Tensors: TypeAlias = list[tf.Tensor]
@@ -137,3 +139,47 @@ def changes(after: Sequence[tf.Tensor], before: Sequence[tf.Tensor]) -> Tensors:
 
 def scaled(tensors: Sequence[tf.Tensor], factor: Any) -> Tensors:
     return [tensor * tf.cast(factor, tensor.dtype) for tensor in tensors]
+
+
+_MOST_ENTRIES_TO_PACK = 2**14
+"""Copying a larger tensor costs more than it saves. Adam's slots in checkpoints depend on this number."""
+
+
+def to_vector(tensors: Sequence[tf.Tensor]) -> tf.Tensor:
+    dtype = tf.float64 if any(tensor.dtype == tf.float64 for tensor in tensors) else tf.float32
+    # Fused with its neighbours, a concatenation becomes masked loads, which can be a hundred times slower.
+    return _keras_compat.stored(
+        tf.concat([_keras_compat.stored(tf.reshape(tf.cast(x, dtype), [-1])) for x in tensors], axis=0)
+    )
+
+
+def from_vector(vector: tf.Tensor, like: Sequence[Any]) -> Tensors:
+    pieces = tf.split(vector, [math.prod(entry.shape) for entry in like])
+    return [tf.cast(tf.reshape(piece, entry.shape), entry.dtype) for piece, entry in zip(pieces, like)]
+
+
+def _is_small(tensor: Any) -> bool:
+    return math.prod(tensor.shape) <= _MOST_ENTRIES_TO_PACK
+
+
+def pack(tensors: Sequence[tf.Tensor]) -> Tensors:
+    """The large tensors, and then one vector of all the small ones; each as float32 at least."""
+    if isinstance(tensors, Unpacked):
+        return tensors.packed
+    large = [x if x.dtype == tf.float64 else tf.cast(x, tf.float32) for x in tensors if not _is_small(x)]
+    small = list(filter(_is_small, tensors))
+    return [*large, to_vector(small)] if small else large
+
+
+class Unpacked(list[tf.Tensor]):
+    """The inverse of `pack`, in the shapes and dtypes of `like`. Packing it again is free."""
+
+    def __init__(self, packed: Tensors, like: Sequence[Any]) -> None:
+        self.packed, small = packed, list(filter(_is_small, like))
+        large, pieces = iter(packed), iter(from_vector(packed[-1], small) if small else ())
+        super().__init__(next(pieces) if _is_small(entry) else tf.cast(next(large), entry.dtype) for entry in like)
+
+
+def norm(tensors: Sequence[tf.Tensor]) -> tf.Tensor:
+    parts = pack(tensors)
+    return fused(lambda: tf.sqrt(tf.add_n([tf.cast(tf.reduce_sum(tf.square(part)), tf.float32) for part in parts])))

@@ -11,8 +11,7 @@ from rlphase._compiled import map_tensors
 from rlphase.optimizers._gradient import as_optimizer
 from rlphase.optimizers._optimizer import Optimizer, Random
 from rlphase.optimizers._problem import Outcome, Task
-from rlphase.optimizers._variables import Tensors, added, choose, read, scaled, write
-from rlphase.optimizers._vectors import norm
+from rlphase.optimizers._variables import Tensors, added, choose, norm, read, scaled, write
 from rlphase.schedules import Rate, check_rate
 
 

@@ -23,11 +23,10 @@ from rlphase.checkpoints import _file
 from rlphase.envs._checks import is_vector
 from rlphase.envs._playing import check_env_of
 from rlphase.optimizers._dead_variables import IDLE_UPDATES
-from rlphase.runs import _resuming
+from rlphase.runs import _folder
 from rlphase.runs._evaluation import evaluate, metrics_of
-from rlphase.runs._folder import Folder, opened
+from rlphase.runs._folder import Folder, Trainee, opened
 from rlphase.runs._progress import Progress
-from rlphase.runs._resuming import Trainee
 
 _EVAL_EVERY = 10_000
 _SECONDS_BETWEEN_CHECKPOINTS = 300
@@ -113,10 +112,10 @@ class Run:
 
     def _open(self, folder: Folder) -> None:
         if self._options.resume:
-            self._saved, run = _resuming.resume(self._agent, folder)
+            self._saved, run = _folder.resume(self._agent, folder)
             self._load(run)
-            self._best = _resuming.best_return(folder)
-        folder.begin(_resuming.config_of(self._agent) | {"env": self._env_id}, self.history, self._agent.steps)
+            self._best = _folder.best_return(folder)
+        folder.begin(_folder.config_of(self._agent) | {"env": self._env_id}, self.history, self._agent.steps)
 
     def _count_from_here(self) -> None:
         """Starts the stretch to the next log point. A callback may have moved the agent to other steps."""
@@ -229,7 +228,7 @@ class Run:
             return
         if left_half_done(error):
             error.add_note("No checkpoint was written, because this error may have left the agent half changed.")
-        elif not _resuming.has_finite_weights(self._agent):
+        elif not _folder.has_finite_weights(self._agent):
             error.add_note("No checkpoint was written, because the agent's weights are not finite.")
         else:
             try:

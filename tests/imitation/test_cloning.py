@@ -9,8 +9,8 @@ import rlphase
 from rlphase import EVAL, Demonstrations, clone_behavior, parts
 from rlphase.demonstrations._encoding import encode_episodes
 from rlphase.demonstrations._steps import DemonstratedSteps, states_along
-from rlphase.objectives._cloning import discrete_cloning_loss, gaussian_cloning_loss
 from rlphase.objectives._distributions import ILLEGAL, Gaussian
+from rlphase.objectives._policies import discrete_cloning_loss, gaussian_cloning_loss
 from rlphase.optimizers import Adam
 from tests.kit import (
     AGENTS,

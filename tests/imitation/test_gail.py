@@ -11,7 +11,7 @@ from rlphase import Demonstrations
 from rlphase._defaults import Defaults
 from rlphase.envs._checks import step_limit
 from rlphase.envs._transitions import Steps
-from rlphase.imitation._absorbing import AbsorbingState
+from rlphase.imitation._adversarial import AbsorbingState
 from rlphase.imitation._past_steps import PastSteps
 from rlphase.inputs._normalizer import Normalizer
 from rlphase.inputs._preprocessor import Preprocessor

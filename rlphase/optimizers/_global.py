@@ -8,8 +8,7 @@ import tensorflow as tf
 
 from rlphase import _keras_compat
 from rlphase.optimizers._problem import Outcome, Task
-from rlphase.optimizers._variables import Served, Tensors, choose, raw_variables, read, write
-from rlphase.optimizers._vectors import norm
+from rlphase.optimizers._variables import Served, Tensors, choose, norm, raw_variables, read, write
 from rlphase.optimizers._wrappers import Wrapper
 
 _lock = threading.Lock()
