@@ -10,7 +10,7 @@ from typing import Any, TypeAlias, TypeVar
 import numpy as np
 import tensorflow as tf
 
-from rlphase import _keras_compat
+from rlphase import _tf_internals
 from rlphase._types import Nest
 
 MODES = ("auto", "xla", "graph", "eager")
@@ -57,14 +57,14 @@ class Compiler:
             if self.mode != "eager":
                 specs = [tf.TensorSpec((None, *array.shape[1:]), array.dtype) for array in arrays]
                 with contextlib.suppress(TypeError, ValueError):  # A layer may need the batch size in Python.
-                    self._calls[key] = _keras_compat.direct_call(_trace(flat, specs, xla=False), inline=False)
+                    self._calls[key] = _tf_internals.direct_call(_trace(flat, specs, xla=False), inline=False)
         return self._calls[key](arrays)
 
     def _first_run(self, flat: Program, arrays: list[np.ndarray]) -> tuple[_Call, list[np.ndarray]]:
         if self.mode == "eager":
             return _eagerly(flat), _eagerly(flat)(arrays)
         trace, xla = self._trace_in_best_mode(flat, [tf.TensorSpec(array.shape, array.dtype) for array in arrays])
-        call = _keras_compat.direct_call(trace, inline=xla)
+        call = _tf_internals.direct_call(trace, inline=xla)
         try:
             return call, call(arrays)
         except _XLA_FAILURES as error:
@@ -97,7 +97,7 @@ class Compiler:
         return trace, xla
 
 
-def graph_of(program: Program, *arguments: Nest) -> _keras_compat.ConcreteFunction:
+def graph_of(program: Program, *arguments: Nest) -> _tf_internals.ConcreteFunction:
     """A plain trace of a program, whose inputs are the arrays among its arguments."""
     arrays = [leaf for leaf in tf.nest.flatten(arguments) if isinstance(leaf, np.ndarray)]
     return _trace(_flat(program, arguments), [tf.TensorSpec(array.shape, array.dtype) for array in arrays], xla=False)
@@ -137,7 +137,7 @@ def fused(compute: Callable[[], Result]) -> Result:
     In a program that is a graph only for the sake of its convolutions, XLA still compiles this part: op by op, it
     would take a fifth of the update.
     """
-    if not _fusing.get() or _keras_compat.inside_xla():
+    if not _fusing.get() or _tf_internals.inside_xla():
         return compute()
     return tf.function(compute, autograph=False, jit_compile=True)()
 

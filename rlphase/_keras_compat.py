@@ -6,19 +6,22 @@ import os
 import random
 import threading
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any, TypeAlias
+from typing import Any
 
 import keras
-import numpy as np
 import tensorflow as tf
-from tensorflow.compiler.tf2xla.python import xla
-from tensorflow.python.autograph.core import ag_ctx
-from tensorflow.python.eager import context, execute
-from tensorflow.python.eager.polymorphic_function import concrete_function, polymorphic_function
-from tensorflow.python.framework.ops import EagerTensor
-from tensorflow.python.ops.resource_variable_ops import BaseResourceVariable, ResourceVariable
 
 from rlphase._checks import import_extra
+from rlphase._tf_internals import (  # noqa: F401
+    ConcreteFunction,
+    Function,
+    direct_call,
+    inside_xla,
+    stored,
+    value_of,
+    variable_reader,
+    with_autograph,
+)
 
 KERAS_3 = not keras.__version__.startswith("2.")
 
@@ -50,9 +53,6 @@ OPTIMIZER_TYPES: Any = (keras.optimizers.Optimizer,)
 if not KERAS_3:
     OPTIMIZER_TYPES += (keras.optimizers.legacy.Optimizer,)
 
-Function: TypeAlias = polymorphic_function.Function
-ConcreteFunction: TypeAlias = concrete_function.ConcreteFunction
-
 lock = threading.RLock()
 """Held while a thread changes what all threads share: layers, classes, Python's generator. Compiled code needs none."""
 
@@ -75,38 +75,6 @@ def intercepted(kind: type, name: str, handler: Callable[..., Any]) -> Iterator[
                 delattr(kind, name)
             else:
                 setattr(kind, name, method)
-
-
-@contextlib.contextmanager
-def writes_intercepted(allow: Callable[[tf.Variable | None], bool]) -> Iterator[None]:
-    """Asks `allow` about each variable that this thread assigns to. None stands for a graph, which may write any."""
-
-    def on_write(method: Callable[..., Any], variable: tf.Variable, /, *args: Any, **kwargs: Any) -> Any:
-        return method(variable, *args, **kwargs) if allow(variable) else variable
-
-    def on_graph(method: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-        allow(None)
-        return method(*args, **kwargs)
-
-    with contextlib.ExitStack() as stack:
-        for name in ("assign", "assign_add", "assign_sub", "_lazy_read"):  # Every scatter ends in the last.
-            for kind in (BaseResourceVariable, ResourceVariable):
-                if name in vars(kind):
-                    stack.enter_context(intercepted(kind, name, on_write))
-        stack.enter_context(intercepted(ConcreteFunction, "_call_flat", on_graph))
-        yield
-
-
-def with_autograph(function: Callable[..., Any]) -> Callable[..., Any]:
-    """The function as `tf.function` would trace it, so that it may branch and loop on tensors."""
-    if tf.executing_eagerly():
-        return function
-    return tf.__internal__.autograph.tf_convert(function, ag_ctx.ControlStatusCtx(ag_ctx.Status.ENABLED))
-
-
-def untraced(function: Function) -> Callable[..., Any]:
-    """The Python code of a `tf.function`."""
-    return with_autograph(function.python_function) if function._autograph else function.python_function
 
 
 def is_stock(code: Any) -> bool:
@@ -330,55 +298,3 @@ def fresh_optimizer(optimizer: Any) -> Any:
     if hasattr(optimizer, "_hyper"):
         vars(stand_in)["_hyper"] = {**optimizer._hyper, "learning_rate": 0.0}
     return type(optimizer).from_config(stand_in.get_config() | {"learning_rate": rate})
-
-
-def inside_xla() -> bool:
-    return not tf.executing_eagerly() and tf.__internal__.get_enclosing_xla_context() is not None
-
-
-def stored(tensor: tf.Tensor) -> tf.Tensor:
-    """The same tensor, which XLA must put in memory and not fuse into the code that reads it."""
-    return xla.optimization_barrier(tensor)[0] if inside_xla() else tensor
-
-
-def direct_call(function: Any, *, inline: bool) -> Callable[[list[np.ndarray]], list[np.ndarray]]:
-    """Calls a concrete function from arrays to arrays, without `tf.function`'s checks on each call.
-
-    For a small network those checks cost more than the maths. `inline` also spares the hand-off to the
-    executor's threads, which suits a function that is a single XLA program.
-    """
-    runtime = context.context()
-    runtime.ensure_initialized()
-    name, outputs, captures = function.name, len(function.outputs), list(function.captured_inputs)
-    attributes = (
-        *("executor_type", "SINGLE_THREADED_EXECUTOR" if inline else ""),
-        *("config_proto", runtime.function_call_options.config_proto_serialized),
-    )
-    function.add_to_graph()
-
-    def call(arrays: list[np.ndarray], _keep_alive: Any = function) -> list[np.ndarray]:
-        inputs = [EagerTensor(array, None) for array in arrays]  # Naming a device would run an op for each.
-        results = execute.quick_execute(name, outputs, inputs + captures, attributes, runtime)
-        return [result._numpy().copy() for result in results or ()]
-
-    return call
-
-
-def variable_reader(variables: Sequence[tuple[tf.Tensor, tf.DType]]) -> Callable[[], list[np.ndarray]]:
-    """Reads variables, given by handle and dtype, in one op and without a copy. Do not write to the arrays.
-
-    They keep their values: a variable that is written while such an array is alive moves to new memory.
-    """
-    runtime, handles = context.context(), [handle for handle, _ in variables]
-    attributes = ("N", len(handles), "dtypes", [dtype.as_datatype_enum for _, dtype in variables])
-
-    def read() -> list[np.ndarray]:
-        tensors = execute.quick_execute(b"_ReadVariablesOp", len(handles), handles, attributes, runtime)
-        return [tensor._numpy() for tensor in tensors]
-
-    return read if handles else list
-
-
-def value_of(variable: tf.Variable) -> np.ndarray:
-    """A variable's value, in a fraction of the time of its `numpy()`. Do not write to the array."""
-    return variable_reader([(variable.handle, variable.dtype)])()[0]

@@ -8,7 +8,7 @@ from typing import Any, TypeAlias
 import tensorflow as tf
 from keras.optimizers.schedules import LearningRateSchedule
 
-from rlphase import _keras_compat
+from rlphase import _tf_internals
 from rlphase._checks import check_count, check_number
 
 __all__ = ["Linear"]
@@ -78,7 +78,7 @@ def check_rate(name: str, rate: Any, low: float = 0.0, high: float = math.inf, *
 
 def _keras_value(schedule: LearningRateSchedule, step: Any) -> tf.Tensor:
     """Calls a schedule on an int64 step, as Keras does."""
-    return tf.cast(_keras_compat.with_autograph(schedule.__call__)(tf.cast(step, tf.int64)), tf.float32)
+    return tf.cast(_tf_internals.with_autograph(schedule.__call__)(tf.cast(step, tf.int64)), tf.float32)
 
 
 class _Table:

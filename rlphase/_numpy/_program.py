@@ -8,7 +8,7 @@ from typing import Any, NamedTuple, TypeAlias
 import numpy as np
 import tensorflow as tf
 
-from rlphase import _keras_compat
+from rlphase import _tf_internals
 from rlphase._numpy._node import Node, Untranslatable, layout_of
 from rlphase._numpy._ops import TRANSLATIONS, Function
 
@@ -40,7 +40,7 @@ class NumPyProgram:
         Untranslatable: if the function draws noise, changes a variable, or has an op that `TRANSLATIONS` lacks.
     """
 
-    def __init__(self, function: _keras_compat.ConcreteFunction) -> None:
+    def __init__(self, function: _tf_internals.ConcreteFunction) -> None:
         self._slots: dict[str, int] = {}
         self._stages: list[_Stage] = []
         self._constants: Values = []
@@ -60,7 +60,7 @@ class NumPyProgram:
             for op in self._needed(function):
                 self._translate(op)
         self._outputs = [self._slot(tensor) for tensor in function.outputs]
-        self._read = _keras_compat.variable_reader(list(self._handles.values()))
+        self._read = _tf_internals.variable_reader(list(self._handles.values()))
         self._weight_calls, self._input_calls = self._calls[_Stage.WEIGHTS], self._calls[_Stage.INPUTS]
         del self._examples, self._sources, self._captured
 
@@ -91,7 +91,7 @@ class NumPyProgram:
         self._constants.append(example if stage is _Stage.CONSTANTS else None)
         return len(self._stages) - 1
 
-    def _needed(self, function: _keras_compat.ConcreteFunction) -> list[tf.Operation]:
+    def _needed(self, function: _tf_internals.ConcreteFunction) -> list[tf.Operation]:
         """The ops that lead to the outputs, in order. Known values get their slots on the way."""
         needed, waiting = set(), list(function.outputs)
         while waiting:

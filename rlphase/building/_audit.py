@@ -11,7 +11,7 @@ import keras
 import numpy as np
 import tensorflow as tf
 
-from rlphase import _keras_compat
+from rlphase import _keras_compat, _tf_internals
 from rlphase._defaults import Defaults
 from rlphase.building._form_search import fit
 from rlphase.inputs._input_forms import ROWS, Examples
@@ -192,7 +192,7 @@ def _graphs_noted() -> Iterator[list[str]]:
         names.append(function.graph.name)
         return method(function, *args, **kwargs)
 
-    with _keras_compat.intercepted(_keras_compat.ConcreteFunction, "__call__", note):
+    with _keras_compat.intercepted(_tf_internals.ConcreteFunction, "__call__", note):
         yield names
 
 

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import tensorflow as tf
 
-from rlphase import _keras_compat
+from rlphase import _keras_compat, _tf_internals
 from rlphase._compiled import Compiler
 from rlphase._metrics import Total
 from rlphase._storage import _format
@@ -68,7 +68,7 @@ class Weights:
                 pair for pair in zip(online, target, strict=True) if not _keras_compat.is_seed(pair[1])
             ]
         # In one call each: variable by variable, an exchange would take as long as a small network's turn.
-        self._read = _keras_compat.variable_reader([(variable.handle, variable.dtype) for variable in self._variables])
+        self._read = _tf_internals.variable_reader([(variable.handle, variable.dtype) for variable in self._variables])
         self._compiler = Compiler("graph")
 
     def read(self) -> list[np.ndarray]:

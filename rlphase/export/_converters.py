@@ -13,14 +13,14 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from rlphase import _keras_compat
+from rlphase import _keras_compat, _tf_internals
 from rlphase._checks import import_extra
 
 _ONNX_OPSET = 17
 _STDERR = 2
 
 
-def to_litert(function: _keras_compat.ConcreteFunction, variables: Sequence[tf.Variable] = ()) -> bytes:
+def to_litert(function: _tf_internals.ConcreteFunction, variables: Sequence[tf.Variable] = ()) -> bytes:
     """A model of built-in ops, whose signature `serving_default` has the names of the function's inputs and outputs.
 
     Args:
@@ -43,7 +43,7 @@ def to_litert(function: _keras_compat.ConcreteFunction, variables: Sequence[tf.V
             raise _refusal("LiteRT", function, ops, str(error)) from error
 
 
-def to_onnx(function: _keras_compat.Function, inputs: Sequence[tf.TensorSpec]) -> bytes:
+def to_onnx(function: _tf_internals.Function, inputs: Sequence[tf.TensorSpec]) -> bytes:
     """A model of standard ops that ONNX Runtime accepts, with the names of the function's inputs and outputs.
 
     Raises:
@@ -95,7 +95,7 @@ def _mend_ops(graph: Any, nodes: list[Any]) -> list[Any]:
     return list(graph.get_nodes())
 
 
-def _refusal(runtime: str, function: _keras_compat.ConcreteFunction, ops: Iterable[str], report: str) -> ValueError:
+def _refusal(runtime: str, function: _tf_internals.ConcreteFunction, ops: Iterable[str], report: str) -> ValueError:
     ops = sorted(set(ops))
     cause = f"it cannot run this use of {', '.join(ops)}" if ops else report.strip().partition("\n")[0].rstrip(".")
     dtypes = {tensor.dtype for op in function.graph.get_operations() if op.type != "Cast" for tensor in op.inputs}

@@ -15,7 +15,7 @@ import numpy as np
 import tensorflow as tf
 from gymnasium import spaces
 
-from rlphase import _keras_compat
+from rlphase import _keras_compat, _tf_internals
 from rlphase.acting._actor import Actor
 from rlphase.spaces import MASK, Actions
 from rlphase.spaces._members import Leaf
@@ -59,7 +59,7 @@ class Signature:
         if self._start:
             self.inputs.append(tf.TensorSpec((None,), tf.bool, _EPISODE_START))
         self.inputs += [batched(leaf[0], f"state_{index}") for index, leaf in enumerate(self._start)]
-        self.function: _keras_compat.Function = tf.function(self._step, self.inputs, autograph=False)
+        self.function: _tf_internals.Function = tf.function(self._step, self.inputs, autograph=False)
 
     def _state_dtypes(self, state: list[np.ndarray]) -> tuple[list[tf.DType], list[tf.DType]]:
         """Those of the flat state as the actor gets it, and as the caller does. Stacked frames come last."""

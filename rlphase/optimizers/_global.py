@@ -6,7 +6,7 @@ from typing import Any
 
 import tensorflow as tf
 
-from rlphase import _keras_compat
+from rlphase import _keras_compat, _tf_internals
 from rlphase.optimizers._problem import Outcome, Task
 from rlphase.optimizers._variables import Served, Tensors, choose, norm, raw_variables, read, write
 from rlphase.optimizers._wrappers import Wrapper
@@ -85,6 +85,6 @@ class _Section:
         # An XLA program holds the variables that it writes from its start to its end.
         return (
             exchange()
-            if _keras_compat.inside_xla()
+            if _tf_internals.inside_xla()
             else self._section.execute(exchange, exclusive_resource_access=False)
         )

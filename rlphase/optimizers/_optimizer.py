@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import tensorflow as tf
 from keras.optimizers.schedules import LearningRateSchedule
 
-from rlphase import _keras_compat
+from rlphase import _keras_compat, _tf_internals
 from rlphase._compiled import Metrics, map_tensors
 from rlphase.networks import Network
 from rlphase.objectives._objective import as_objective, fixed_reference
@@ -131,7 +131,7 @@ class Optimizer:
     @property
     def skipped(self) -> int:
         """How many steps changed nothing because they, their loss or their gradient were not finite."""
-        return 0 if self._served is None else int(_keras_compat.value_of(self._counters)[_SKIPPED])
+        return 0 if self._served is None else int(_tf_internals.value_of(self._counters)[_SKIPPED])
 
     def check(self) -> None:
         """Raises `NonFiniteError` or warns of dead variables, if the latest steps call for it.
@@ -140,7 +140,7 @@ class Optimizer:
         """
         if self._served is None:
             return
-        counters = _keras_compat.value_of(self._counters)
+        counters = _tf_internals.value_of(self._counters)
         if changed := self._served.newly_frozen_or_thawed():
             warnings.warn(
                 f"`trainable` of {', '.join(changed)} has changed, but an optimizer keeps to what it was at the "

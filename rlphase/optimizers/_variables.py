@@ -7,7 +7,7 @@ from typing import Any, TypeAlias
 
 import tensorflow as tf
 
-from rlphase import _keras_compat
+from rlphase import _keras_compat, _tf_internals
 from rlphase._compiled import fused
 from rlphase.networks._network import networks_holding
 
@@ -148,8 +148,8 @@ _MOST_ENTRIES_TO_PACK = 2**14
 def to_vector(tensors: Sequence[tf.Tensor]) -> tf.Tensor:
     dtype = tf.float64 if any(tensor.dtype == tf.float64 for tensor in tensors) else tf.float32
     # Fused with its neighbours, a concatenation becomes masked loads, which can be a hundred times slower.
-    return _keras_compat.stored(
-        tf.concat([_keras_compat.stored(tf.reshape(tf.cast(x, dtype), [-1])) for x in tensors], axis=0)
+    return _tf_internals.stored(
+        tf.concat([_tf_internals.stored(tf.reshape(tf.cast(x, dtype), [-1])) for x in tensors], axis=0)
     )
 
 

@@ -11,7 +11,7 @@ import tensorflow as tf
 from gymnasium import spaces
 
 import rlphase
-from rlphase import EVAL, _compiled, _keras_compat
+from rlphase import EVAL, _compiled, _keras_compat, _tf_internals
 from rlphase import optimizers as o
 from rlphase.networks import NatureCNN, NestMap
 from rlphase.spaces._images import image_in, other_reading
@@ -244,13 +244,13 @@ class ByHand(layers.Layer):
     ],
 )
 def test_auto_keeps_convolutions_out_of_xla_and_all_else_in(name, torso, arguments, monkeypatch):
-    run, direct_call = [], _keras_compat.direct_call
+    run, direct_call = [], _tf_internals.direct_call
 
     def noting(trace, *, inline):
         run.append((_compiled.has_slow_convolution(trace), inline))
         return direct_call(trace, inline=inline)
 
-    monkeypatch.setattr(_keras_compat, "direct_call", noting)
+    monkeypatch.setattr(_tf_internals, "direct_call", noting)
     env = Wander(spaces.Box(-1, 1, (3, 2)), TORQUE if name == "TD3" else TWO)
     torsos = {"torso": None, "actor_torso": torso, "critic_torso": list} if name != "DQN" else {"torso": torso}
     agent = small(name, env, mode="auto", **torsos, **arguments)
@@ -269,9 +269,9 @@ def test_auto_keeps_convolutions_out_of_xla_and_all_else_in(name, torso, argumen
     ],
 )
 def test_only_a_plain_convolution_outside_a_loop_is_learned_in_xla(layer, settings, in_xla, monkeypatch):
-    modes, direct_call = [], _keras_compat.direct_call
+    modes, direct_call = [], _tf_internals.direct_call
     monkeypatch.setattr(
-        _keras_compat, "direct_call", lambda trace, inline: modes.append(inline) or direct_call(trace, inline=inline)
+        _tf_internals, "direct_call", lambda trace, inline: modes.append(inline) or direct_call(trace, inline=inline)
     )
     env = Wander(spaces.Box(0, 1, (6, 6, 2)))
     small("DQN", env, mode="auto", torso=layer, settings=settings | {"epsilon": 1.0}).train(env, 12, progress=False)

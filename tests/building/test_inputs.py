@@ -10,7 +10,7 @@ import tensorflow as tf
 from gymnasium import spaces
 
 import rlphase
-from rlphase import EVAL, TRAIN, _compiled, _keras_compat
+from rlphase import EVAL, TRAIN, _compiled, _tf_internals
 from rlphase.networks import MLP, NestMap, unwrap
 from tests.kit import (
     AGENTS,
@@ -269,7 +269,7 @@ def test_a_hidden_layer_that_is_run_through_its_call_method_warns():
 
 
 def test_a_device_with_no_xla_compiler_falls_back_to_a_graph(monkeypatch):
-    direct_call = _keras_compat.direct_call
+    direct_call = _tf_internals.direct_call
 
     def no_compiler(arrays):
         raise tf.errors.NotFoundError(None, None, "could not find registered platform")
@@ -277,7 +277,7 @@ def test_a_device_with_no_xla_compiler_falls_back_to_a_graph(monkeypatch):
     def without_xla(trace, *, inline):
         return no_compiler if inline else direct_call(trace, inline=False)
 
-    monkeypatch.setattr(_keras_compat, "direct_call", without_xla)
+    monkeypatch.setattr(_tf_internals, "direct_call", without_xla)
     compiler, arguments = _compiled.Compiler("auto"), (lambda x: [x + 1], np.array([1.0, 2.0]))
     with pytest.warns(UserWarning, match="runs in graph mode.*could not find registered platform"):
         assert compiler.run(*arguments)[0].tolist() == [2, 3]
@@ -292,14 +292,14 @@ def uneven(entries):
 
 @pytest.mark.parametrize("space", [spaces.MultiBinary, uneven])
 def test_the_graphs_of_ppo_and_gail_do_not_grow_with_the_entries_of_an_action(space, monkeypatch):
-    counts, direct_call = [], _keras_compat.direct_call
+    counts, direct_call = [], _tf_internals.direct_call
 
     def counted(trace, *, inline):
         graph = trace.graph.as_graph_def()
         counts[-1].append(len(graph.node) + sum(len(function.node_def) for function in graph.library.function))
         return direct_call(trace, inline=inline)
 
-    monkeypatch.setattr(_keras_compat, "direct_call", counted)
+    monkeypatch.setattr(_tf_internals, "direct_call", counted)
     for entries in (4, 400):
         counts.append([])
         env, options = Wander(VECTOR, space(entries)), {"torso": lambda: MLP(()), "mode": "graph"}
