@@ -21,7 +21,7 @@ from rlphase.demonstrations._demonstrations import Demonstrations
 from rlphase.demonstrations._encoding import EncodedEpisode, encode_episodes
 from rlphase.demonstrations._episode import endings
 from rlphase.demonstrations._steps import as_transitions, states_along
-from rlphase.envs._playing import check_env_of
+from rlphase.envs._checks import check_env_of
 from rlphase.runs._evaluation import evaluate, metrics_of
 from rlphase.runs._progress import Progress
 from rlphase.runs._run import Options, StopTraining, call_back

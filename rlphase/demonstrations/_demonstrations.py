@@ -9,10 +9,10 @@ import numpy as np
 import tensorflow as tf
 
 from rlphase._storage import _archive
+from rlphase.acting._playing import play
 from rlphase.demonstrations import _arrays, _other_libraries
 from rlphase.demonstrations._episode import Episode, Found, checked
 from rlphase.demonstrations._tables import Columns, read_table
-from rlphase.envs._playing import play
 
 _KIND, _VERSION = "demonstrations", 2
 _ITEMS = "$items"

@@ -51,6 +51,10 @@ def check_env(
         )
 
 
+def check_env_of(agent: object, env: Env, name: str = "env") -> None:
+    check_env(env, getattr(agent, "observation_space", None), getattr(agent, "action_space", None), name)
+
+
 def registered_id(env: object) -> str | None:
     """The id that Gymnasium made an env from, or the envs of a vector env."""
     for holder in (env, *getattr(getattr(env, "unwrapped", None), "envs", ())[:1]):

@@ -8,7 +8,7 @@ import numpy as np
 from gymnasium.vector import AutoresetMode
 
 from rlphase._types import Env, Row
-from rlphase.envs._playing import play
+from rlphase.acting._playing import play
 
 
 @dataclasses.dataclass(frozen=True, eq=False)

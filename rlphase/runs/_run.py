@@ -20,8 +20,7 @@ from rlphase._storage._archive import PathLike
 from rlphase._types import Env, Row
 from rlphase.acting._episodes import Episode
 from rlphase.checkpoints import _file
-from rlphase.envs._checks import is_vector
-from rlphase.envs._playing import check_env_of
+from rlphase.envs._checks import check_env_of, is_vector
 from rlphase.optimizers._dead_variables import IDLE_UPDATES
 from rlphase.runs import _folder
 from rlphase.runs._evaluation import evaluate, metrics_of

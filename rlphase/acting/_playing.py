@@ -19,7 +19,7 @@ from rlphase.envs._autoreset import Autoreset
 from rlphase.envs._checks import (
     as_reward,
     as_rewards,
-    check_env,
+    check_env_of,
     checked_reset,
     checked_step,
     is_vector,
@@ -40,10 +40,6 @@ class Played:
     rewards: list[float] = dataclasses.field(default_factory=list)
     terminated: bool = False
     success: bool | None = None
-
-
-def check_env_of(agent: object, env: Env, name: str = "env") -> None:
-    check_env(env, getattr(agent, "observation_space", None), getattr(agent, "action_space", None), name)
 
 
 def play(
