@@ -1,4 +1,4 @@
-"""Makes episodes of a user's arrays."""
+"""Splits a user's arrays into episodes."""
 
 import itertools
 from collections.abc import Mapping
@@ -7,13 +7,13 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from rlphase.demonstrations._episode import Episode, Found, as_flags, checked, nested
+from rlphase.demonstrations._episode import Episode, RawEpisodes, as_arrays, as_flags, check_episode
 
 _FLAT_ADVICE = "For a single episode, write [observations], [actions]. For flat arrays, pass episode_starts=."
 
 
-def read_lists(observations: Any, actions: Any, rewards: Any, terminated: Any) -> Found:
-    """Each argument has an entry for each episode, or is None."""
+def read_lists(observations: Any, actions: Any, rewards: Any, terminated: Any) -> RawEpisodes:
+    """Reads arguments that each list one entry for each episode, or are None."""
     given = {"observations": observations, "actions": actions, "rewards": rewards, "terminated": terminated}
     for name, entries in given.items():
         if entries is not None and (isinstance(entries, Mapping) or not hasattr(entries, "__len__")):
@@ -30,51 +30,66 @@ def read_lists(observations: Any, actions: Any, rewards: Any, terminated: Any) -
     columns = [[None] * len(observations) if entries is None else entries for entries in given.values()]
     episodes = [Episode(*fields) for fields in zip(*columns)]
     # A log keeps all final observations or none, so an episode that alone lacks one has lost a row.
-    lacks_final = not any(_fits(each, True) for each in episodes) and any(_fits(each, False) for each in episodes)
+    some_with_final = any(_lengths_agree(each, has_final=True) for each in episodes)
+    has_final = some_with_final or not any(_lengths_agree(each, has_final=False) for each in episodes)
     for episode in episodes:
-        yield episode, not lacks_final
+        yield episode, has_final
 
 
-def _fits(episode: Episode, has_final: bool) -> bool:
-    """Whether its observations and actions agree in number."""
+def _lengths_agree(episode: Episode, *, has_final: bool) -> bool:
+    """Whether an episode has an observation for each action, and with `has_final` one more."""
     try:
-        checked(Episode(episode.observations, episode.actions, None, None), has_final=has_final, finite=False)
+        check_episode(Episode(episode.observations, episode.actions, None, None), has_final=has_final, finite=False)
     except ValueError:
         return False
     return True
 
 
-def read_flat(observations: Any, actions: Any, rewards: Any, terminated: Any, episode_starts: Any) -> Found:
-    """Each argument has a row for each step, or is None."""
-    observations = nested("observations", observations, finite=False)
-    actions = None if actions is None else nested("actions", actions, finite=False)
+def read_flat(observations: Any, actions: Any, rewards: Any, terminated: Any, episode_starts: Any) -> RawEpisodes:
+    """Reads arguments that each have a row for every step of all episodes, or are None."""
+    observations = as_arrays("observations", observations, finite=False)
+    actions = None if actions is None else as_arrays("actions", actions, finite=False)
     steps = _count_rows("observations", observations) if actions is None else _count_rows("actions", actions)
     bounds = [*_starts(episode_starts, steps), steps]
-    episodes, seen = len(bounds) - 1, _count_rows("observations", observations)
-    if seen not in (steps, steps + episodes):
+    episodes = len(bounds) - 1
+    observation_count = _count_rows("observations", observations)
+    if observation_count not in (steps, steps + episodes):
         raise ValueError(
-            f"there are {seen} observations for {steps} actions in {episodes} episodes. Give {steps}, or "
+            f"there are {observation_count} observations for {steps} actions in {episodes} episodes. Give {steps}, or "
             f"{steps + episodes} with each episode's final one."
         )
     if rewards is not None and len(rewards) != steps:
         raise ValueError(f"there are {len(rewards)} rewards for {steps} rows. Give one for each row.")
     if terminated is not None and len(np.atleast_1d(terminated)) not in (steps, episodes):
         raise ValueError(f"`terminated` must have a flag for each of the {steps} rows, or of the {episodes} episodes.")
-    has_final = seen > steps
+    has_final = observation_count > steps
     for index, (start, end) in enumerate(itertools.pairwise(bounds)):
-        own = slice(start + index, end + index + 1) if has_final else slice(start, end)
+        # Each earlier episode's final observation moves this one's down by a row.
+        observed = slice(start + index, end + index + 1) if has_final else slice(start, end)
         ending: Any = None
         if terminated is not None:
             flags = np.atleast_1d(terminated)
             ending = flags[start:end] if len(flags) == steps else flags[index]
         # Without actions, an episode's last row is its final observation.
-        earned = None if rewards is None else np.asarray(rewards[start : end - (actions is None)])
-        episode = Episode(rows_of(observations, own), rows_of(actions, slice(start, end)), earned, ending)
+        episode_rewards = None if rewards is None else np.asarray(rewards[start : end - (actions is None)])
+        episode = Episode(rows_of(observations, observed), rows_of(actions, slice(start, end)), episode_rewards, ending)
         yield episode, has_final or actions is None
 
 
 def rows_of(nest: Any, rows: slice | np.ndarray) -> Any:
+    """Selects rows of an array, or of each array in a dict or tuple. None stays None."""
     return None if nest is None else tf.nest.map_structure(lambda leaf: leaf[rows], nest)
+
+
+def rows_differ(first: np.ndarray, second: np.ndarray) -> np.ndarray:
+    """Which rows differ by more than rounding to the coarser of their dtypes, or to float32, explains."""
+    floats = [np.finfo(dtype) for dtype in (first.dtype, second.dtype) if dtype.kind == "f"]
+    if floats:
+        coarsest = max([np.finfo(np.float32), *floats], key=lambda each: float(each.eps))
+        same = np.isclose(first, second, rtol=float(coarsest.eps), atol=float(coarsest.smallest_subnormal))
+    else:
+        same = first == second
+    return ~same.all(axis=tuple(range(1, same.ndim)))
 
 
 def _count_rows(name: str, nest: Any) -> int:
@@ -85,9 +100,10 @@ def _count_rows(name: str, nest: Any) -> int:
 
 
 def _starts(episode_starts: Any, steps: int) -> list[int]:
-    """The first row of each episode, from a flag for each row or from those rows."""
+    """The first row of each episode, given either a flag for each row or the indices of those rows."""
     given = np.ravel(episode_starts)
     is_numeric = given.dtype.kind in "biuf"
+    # Read as flags, [0, 1] would have no episode start in the first row, so it stands for indices.
     if is_numeric and len(given) == steps and np.isin(given, (0, 1)).all() and given.tolist() != [0, 1]:
         flags = as_flags("episode_starts", given)
         if steps > 1 and not flags[0]:

@@ -1,4 +1,4 @@
-"""One demonstrated episode, and the checks that need no env."""
+"""One recorded episode: its arrays, the checks that need no env, and how it ended."""
 
 import collections
 import dataclasses
@@ -10,10 +10,12 @@ from typing import Any, TypeAlias
 import numpy as np
 import tensorflow as tf
 
+from rlphase.demonstrations._columns import ColumnRoles
+
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Episode:
-    """T steps of an expert.
+    """One recorded episode of T steps.
 
     Attributes:
         observations: `[T + 1, ...]`, or a dict or tuple of such arrays; `[T, ...]` if the source kept no
@@ -21,7 +23,10 @@ class Episode:
         actions: `[T, ...]`, or a dict or tuple of such arrays; or None.
         rewards: `[T]`, or None.
         terminated: True if the task ended it, False if time ran out, None if the source does not say.
-        ended: True if the source says that the env ended it, in one way or the other, and so that it is no clip.
+        ended: True if the source says that the env ended it, by termination or by a time limit. Otherwise the
+            recording may simply have stopped.
+        name: what error messages call it, such as "episode 3 of 'log.csv'".
+        columns: the columns that it was read from, if its source is a table.
     """
 
     observations: Any
@@ -30,7 +35,7 @@ class Episode:
     terminated: bool | None
     ended: bool = dataclasses.field(default=False, repr=False, kw_only=True)
     name: str = dataclasses.field(default="an episode", repr=False, kw_only=True)
-    """What errors call it."""
+    columns: ColumnRoles | None = dataclasses.field(default=None, repr=False, kw_only=True)
 
     def __len__(self) -> int:
         if self.actions is None:
@@ -39,14 +44,16 @@ class Episode:
 
     @property
     def has_final(self) -> bool:
+        """Whether the observation after the last step is there."""
         return len(tf.nest.flatten(self.observations)[0]) > len(self)
 
 
-Found: TypeAlias = Iterator[tuple[Episode, bool]]
+RawEpisodes: TypeAlias = Iterator[tuple[Episode, bool]]
 """What a reader yields: each episode, unchecked, and whether its format gives it a final observation."""
 
 
 def _numbers(name: str, values: Any, finite: bool = True) -> np.ndarray:
+    """Copies values into a numeric array with a row for each step. Errors call them `name`."""
     try:
         array = np.array(values)
     except ValueError:
@@ -60,20 +67,21 @@ def _numbers(name: str, values: Any, finite: bool = True) -> np.ndarray:
     return array
 
 
-def nested(name: str, values: Any, *, finite: bool = True) -> Any:
-    """Arrays in the nest of the space, from that or from a list with a nest for each step."""
+def as_arrays(name: str, values: Any, *, finite: bool = True) -> Any:
+    """Makes an array, or a dict or tuple of arrays. A list with a dict or tuple for each step is transposed."""
     if isinstance(values, list) and values and isinstance(values[0], Mapping):
         values = {key: [step[key] for step in values] for key in values[0]}
     elif isinstance(values, list) and values and isinstance(values[0], tuple):
         values = tuple(map(list, zip(*values)))
     if isinstance(values, Mapping):
-        return {key: nested(name, entry, finite=finite) for key, entry in values.items()}
+        return {key: as_arrays(name, entry, finite=finite) for key, entry in values.items()}
     if isinstance(values, tuple):
-        return tuple(nested(name, entry, finite=finite) for entry in values)
+        return tuple(as_arrays(name, entry, finite=finite) for entry in values)
     return _numbers(name, values, finite)
 
 
 def as_flags(name: str, values: Any) -> np.ndarray:
+    """Makes a flat boolean array of values that must all be 0 or 1."""
     flags = np.ravel(values)
     if flags.dtype.kind not in "biuf" or not np.isin(flags, (0, 1)).all():
         raise ValueError(f"`{name}` must be true or false, or 1 or 0; got {values!r:.60}.")
@@ -81,7 +89,7 @@ def as_flags(name: str, values: Any) -> np.ndarray:
 
 
 def _terminated(values: Any, steps: int) -> bool:
-    """From one flag for the episode, or one for each of its steps or observations."""
+    """Whether an episode terminated, given one flag, or one for each of its steps or observations."""
     flags = as_flags("terminated", values)
     if len(flags) not in (1, steps, steps + 1):
         raise ValueError(f"`terminated` has {len(flags)} flags for {steps} steps, but needs one, or one for each step.")
@@ -90,43 +98,47 @@ def _terminated(values: Any, steps: int) -> bool:
     return bool(flags.any())
 
 
-def _has_columns(values: Any, steps: int) -> bool:
-    """Whether it is a nest of arrays that each have a row for every step."""
+def _has_row_per_step(values: Any, steps: int) -> bool:
+    """Whether `values` is an array with `steps` rows, or a dict or tuple of such arrays."""
     if isinstance(values, Mapping | tuple):
-        return all(_has_columns(part, steps) for part in (values.values() if isinstance(values, Mapping) else values))
+        parts = values.values() if isinstance(values, Mapping) else values
+        return all(_has_row_per_step(part, steps) for part in parts)
     return (isinstance(values, list) or np.ndim(values) > 0) and len(values) == steps
 
 
 def _actions(values: Any, steps: int, finite: bool) -> Any:
-    """One array where they make one, as the rows of a Tuple of scalars do. Else the nest of the space."""
-    if isinstance(values, Mapping) or (isinstance(values, tuple) and values and _has_columns(values, steps)):
-        return nested("actions", values, finite=finite)
+    """Makes arrays of an episode's actions.
+
+    No space is at hand, so a list of tuples may be the steps of a Tuple space or the rows of a vector. It becomes
+    one array if it can, which `encode_episodes` splits again for a Tuple space.
+    """
+    if isinstance(values, Mapping) or (isinstance(values, tuple) and values and _has_row_per_step(values, steps)):
+        return as_arrays("actions", values, finite=finite)
     try:
         return _numbers("actions", values, finite)
     except ValueError:
-        if isinstance(values, tuple) or (
-            isinstance(values, list) and values and isinstance(values[0], tuple | Mapping)
-        ):
-            return nested("actions", values, finite=finite)
+        has_nested_steps = isinstance(values, list) and values and isinstance(values[0], tuple | Mapping)
+        if has_nested_steps or isinstance(values, tuple):
+            return as_arrays("actions", values, finite=finite)
         raise
 
 
 def _rewards(values: Any) -> np.ndarray | None:
-    """An env or a log that has no rewards may give NaN for every one."""
+    """The rewards as `[T]`, or None if all are NaN, which is how some envs and logs say that they have none."""
     rewards = _numbers("rewards", values, finite=False).astype(np.float64).ravel()
     return None if rewards.size and np.isnan(rewards).all() else _numbers("rewards", rewards)
 
 
-def checked(episode: Episode, *, has_final: bool, finite: bool = True) -> Episode:
-    """A copy in arrays, or a ValueError that says what is wrong with the episode."""
-    observations = nested("observations", episode.observations, finite=finite)
+def check_episode(episode: Episode, *, has_final: bool, finite: bool = True) -> Episode:
+    """Copies a raw episode into arrays. Raises a ValueError if its lengths disagree or it holds other than numbers."""
+    observations = as_arrays("observations", episode.observations, finite=finite)
     if not (leaves := tf.nest.flatten(observations)):
         raise ValueError("it has no observations.")
-    episode = Episode(
-        observations,
-        None if episode.actions is None else _actions(episode.actions, len(leaves[0]) - has_final, finite),
-        None if episode.rewards is None else _rewards(episode.rewards),
-        episode.terminated,
+    episode = dataclasses.replace(
+        episode,
+        observations=observations,
+        actions=None if episode.actions is None else _actions(episode.actions, len(leaves[0]) - has_final, finite),
+        rewards=None if episode.rewards is None else _rewards(episode.rewards),
         ended=bool(episode.ended),
     )
     steps = len(episode)
@@ -148,7 +160,7 @@ def checked(episode: Episode, *, has_final: bool, finite: bool = True) -> Episod
 
 
 class _Evidence(enum.Enum):
-    """Each value says what is assumed of such episodes, and why."""
+    """What suggests how an episode ended where its source does not say. The values are the words of the warning."""
 
     EQUAL_LENGTH = "taken as cut off, for stopping after the same number of steps"
     ENDED_EARLY = "taken as terminated, because the env ended them early"
@@ -156,30 +168,34 @@ class _Evidence(enum.Enum):
 
 
 def endings(episodes: Sequence[Episode], step_limit: int | None, otherwise: str) -> list[bool | None]:
-    """Whether the task ended each episode, or None where nothing shows it. It warns of what it assumes.
+    """For each episode, True if it terminated, False if it was cut off, or None if nothing tells which.
+
+    Where the source does not say, the lengths of the episodes decide, and a warning says what was assumed. Being
+    short proves nothing by itself, since the recording may have stopped early.
 
     Args:
-        step_limit: the env's, if it is known.
-        otherwise: what the caller does with None, for the warning.
+        step_limit: the env's time limit, if it is known. An episode of that length timed out.
+        otherwise: what the caller does with None, in words for the warning.
     """
     unknown = [each for each in episodes if each.terminated is None and len(each) != step_limit]
     longest = max(map(len, episodes))
     tied = [each for each in unknown if len(each) == longest]
-    # A task that always takes equally long, such as a maze, at least ends in the same place.
-    is_cut = len(set(map(_last_observation, tied))) > 1 and 2 * len(tied) >= len(unknown)
+    # Many episodes of the greatest length suggest a time limit, unless they all end in the same place, as the best
+    # paths through a maze do.
+    has_time_limit = len(set(map(_last_observation, tied))) > 1 and 2 * len(tied) >= len(unknown)
 
     def evidence(episode: Episode) -> _Evidence:
-        if is_cut and len(episode) == longest:
+        if has_time_limit and len(episode) == longest:
             return _Evidence.EQUAL_LENGTH
         if episode.ended and len(episode) < (step_limit or longest):
             return _Evidence.ENDED_EARLY
         return _Evidence.NONE
 
-    found = {episode: evidence(episode) for episode in unknown}
-    if found:
-        _warn(collections.Counter(found.values()), len(episodes), otherwise)
-    verdicts = {_Evidence.EQUAL_LENGTH: False, _Evidence.ENDED_EARLY: True, _Evidence.NONE: None}
-    return [verdicts[found[episode]] if episode in found else bool(episode.terminated) for episode in episodes]
+    guesses = {episode: evidence(episode) for episode in unknown}
+    if guesses:
+        _warn(collections.Counter(guesses.values()), len(episodes), otherwise)
+    terminated = {_Evidence.EQUAL_LENGTH: False, _Evidence.ENDED_EARLY: True, _Evidence.NONE: None}
+    return [terminated[guesses[each]] if each in guesses else bool(each.terminated) for each in episodes]
 
 
 def _last_observation(episode: Episode) -> tuple[bytes, ...]:

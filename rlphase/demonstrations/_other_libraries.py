@@ -1,4 +1,4 @@
-"""Reads the demonstrations that other libraries write. Each reader yields unchecked episodes."""
+"""Recognises a file or folder, and reads the formats of imitation, Stable-Baselines 2, D4RL and Minari."""
 
 import itertools
 import json
@@ -11,11 +11,12 @@ from typing import Any
 import numpy as np
 
 from rlphase._checks import check_fits_in_memory, import_extra
-from rlphase.demonstrations._cells import PARQUET, arrow, as_array
-from rlphase.demonstrations._episode import Episode, Found
+from rlphase.demonstrations._arrays import rows_differ
+from rlphase.demonstrations._cells import PARQUET_MAGIC, arrow, as_array
+from rlphase.demonstrations._episode import Episode, RawEpisodes
 from rlphase.demonstrations._tables import read_table
 
-_MOST_LISTED = 12
+_MAX_NAMES_LISTED = 12
 _OTHER_LAYOUTS = "For other layouts, read the arrays yourself and use Demonstrations.from_arrays."
 _PICKLE_ADVICE = (
     "is a pickle, which can run any code when it is opened, so rlphase never opens one. If you trust it, "
@@ -24,26 +25,28 @@ _PICKLE_ADVICE = (
 )
 
 
-def read_file(path: Path, start: bytes) -> Found:
+def read_file(path: Path, start: bytes) -> RawEpisodes:
+    """Reads a file with the reader that its first bytes, `start`, call for. CSV goes by the file's name."""
     if start.startswith(b"PK"):
         return _read_npz(path)
     if start.startswith(b"\x89HDF"):
         return _read_d4rl(path)
     if start.startswith(b"\x80") or path.suffix in (".pkl", ".pickle", ".joblib"):
         raise ValueError(f"it {_PICKLE_ADVICE}")
-    if start.startswith(PARQUET) or path.suffix.lower() in (".csv", ".tsv"):
-        return read_table(path, {}, delimiter=None, decimal=".")
+    if start.startswith(PARQUET_MAGIC) or path.suffix.lower() in (".csv", ".tsv"):
+        return read_table(path, {})
     raise ValueError(
         f"it begins with {start!r}, and is no rlphase, imitation, Stable-Baselines 2, D4RL, .csv or Parquet file. "
         f"For a table under another name, use Demonstrations.from_table. {_OTHER_LAYOUTS}"
     )
 
 
-def read_folder(path: Path) -> Found:
+def read_folder(path: Path) -> RawEpisodes:
+    """Reads a dataset of imitation or Minari."""
     if (path / "state.json").exists():
         return _read_imitation_folder(path)
-    if _minari_folder(path) is not None:
-        return read_minari(path)
+    if folder := _minari_folder(path):
+        return read_minari(folder)
     raise ValueError(
         f"it is a folder that holds {_listed(sorted(each.name for each in path.iterdir()))}, and no dataset of "
         f"imitation or Minari. Load each file in it, and join them with + or sum. {_OTHER_LAYOUTS}"
@@ -51,8 +54,8 @@ def read_folder(path: Path) -> Found:
 
 
 def _listed(names: list[str]) -> str:
-    more = f" and {len(names) - _MOST_LISTED} more" if len(names) > _MOST_LISTED else ""
-    return (", ".join(names[:_MOST_LISTED]) or "nothing") + more
+    more = f" and {len(names) - _MAX_NAMES_LISTED} more" if len(names) > _MAX_NAMES_LISTED else ""
+    return (", ".join(names[:_MAX_NAMES_LISTED]) or "nothing") + more
 
 
 def _check_size(size: int) -> None:
@@ -60,13 +63,13 @@ def _check_size(size: int) -> None:
     check_fits_in_memory("unpacking it", 2 * size, "Save fewer episodes.")
 
 
-def _same_lengths(arrays: Mapping[str, np.ndarray]) -> None:
+def _check_same_lengths(arrays: Mapping[str, np.ndarray]) -> None:
     lengths = {name: len(np.atleast_1d(array)) for name, array in arrays.items()}
     if len(set(lengths.values())) > 1:
         raise ValueError(f"its arrays should have a row for each step, but have the lengths {lengths}.")
 
 
-def _read_npz(path: Path) -> Found:
+def _read_npz(path: Path) -> RawEpisodes:
     wanted = ("obs", "acts", "indices", "terminal", "rews", "actions", "rewards", "episode_starts")
     arrays = {}
     try:
@@ -94,28 +97,30 @@ def _read_npz(path: Path) -> Found:
     )
 
 
-def _split_imitation(arrays: dict[str, np.ndarray]) -> Found:
-    observations, actions, rewards = arrays["obs"], arrays["acts"], arrays.get("rews")
-    _same_lengths({name: arrays[name] for name in ("acts", "rews") if name in arrays})
+def _split_imitation(arrays: dict[str, np.ndarray]) -> RawEpisodes:
+    """Splits imitation's flat arrays at `indices`, which count actions. Each episode has one observation more."""
+    actions = arrays["acts"]
+    _check_same_lengths({name: arrays[name] for name in ("acts", "rews") if name in arrays})
     bounds = [0, *arrays["indices"].astype(np.int64).ravel().tolist(), len(actions)]
     count = len(bounds) - 1
     terminal = arrays.get("terminal", np.ones(count)).ravel()
     if len(terminal) != count or bounds != sorted(bounds):
         raise ValueError(f"its `indices` must rise to at most {len(actions)}, with one entry fewer than `terminal`.")
     for index, (start, end) in enumerate(itertools.pairwise(bounds)):
-        seen = observations[start + index : end + index + 1 if index < count - 1 else None]
-        earned = None if rewards is None else rewards[start:end]
-        yield _imitation_episode(seen, actions[start:end], earned, terminal[index] if "terminal" in arrays else None)
+        observations = arrays["obs"][start + index : end + index + 1 if index < count - 1 else None]
+        rewards = arrays["rews"][start:end] if "rews" in arrays else None
+        is_terminal = terminal[index] if "terminal" in arrays else None
+        yield _imitation_episode(observations, actions[start:end], rewards, is_terminal)
 
 
 def _imitation_episode(observations: Any, actions: Any, rewards: Any, terminal: Any) -> tuple[Episode, bool]:
-    """`terminal` is true for time-outs too."""
+    """imitation's `terminal` is true for time-outs too, so only a false one tells whether the task ended."""
     terminated = None if terminal is None or terminal else False
     return Episode(observations, actions, rewards, terminated, ended=bool(terminal)), True
 
 
-def _read_imitation_folder(folder: Path) -> Found:
-    """Arrow streams with a row for each episode. Their `infos` are pickles as text, and are never read."""
+def _read_imitation_folder(folder: Path) -> RawEpisodes:
+    """Reads Arrow streams with a row for each episode. Their `infos` are pickles as text, and are never read."""
     pyarrow = arrow()
     try:
         state = json.loads((folder / "state.json").read_bytes())
@@ -133,11 +138,11 @@ def _read_imitation_folder(folder: Path) -> Found:
                 f"{_OTHER_LAYOUTS}"
             )
         for row, terminal in enumerate(table["terminal"].to_pylist()):
-            observations, actions, rewards = (_list_in(table, name, row) for name in ("obs", "acts", "rews"))
+            observations, actions, rewards = (_array_in_cell(table, name, row) for name in ("obs", "acts", "rews"))
             yield _imitation_episode(observations, actions, rewards, terminal)
 
 
-def _list_in(table: Any, name: str, row: int) -> np.ndarray | None:
+def _array_in_cell(table: Any, name: str, row: int) -> np.ndarray | None:
     if name not in table.column_names or not (cell := table[name][row]).is_valid:
         return None
     if not hasattr(cell, "values") or arrow().types.is_struct(cell.type):
@@ -145,17 +150,21 @@ def _list_in(table: Any, name: str, row: int) -> np.ndarray | None:
     return as_array(cell.values)
 
 
-def _split_stable_baselines(arrays: dict[str, np.ndarray]) -> Found:
+def _split_stable_baselines(arrays: dict[str, np.ndarray]) -> RawEpisodes:
+    """Splits the flat arrays of Stable-Baselines 2, which hold whole episodes without their final observations."""
     if arrays["obs"].dtype.kind in "US":
         raise ValueError("its observations are paths of image files. Read them, and use Demonstrations.from_arrays.")
-    _same_lengths({name: arrays[name] for name in ("obs", "actions", "rewards", "episode_starts") if name in arrays})
+    _check_same_lengths(
+        {name: arrays[name] for name in ("obs", "actions", "rewards", "episode_starts") if name in arrays}
+    )
     bounds = sorted({0, *np.flatnonzero(arrays["episode_starts"]).tolist(), len(arrays["obs"])})
     for rows in map(slice, bounds, bounds[1:]):
         rewards = arrays["rewards"][rows] if "rewards" in arrays else None
         yield Episode(arrays["obs"][rows], arrays["actions"][rows], rewards, None, ended=True), False
 
 
-def _read_d4rl(path: Path) -> Found:
+def _read_d4rl(path: Path) -> RawEpisodes:
+    """Splits D4RL's flat arrays after each terminal step and each time-out."""
     import h5py  # It comes with TensorFlow.
 
     needed = ("observations", "actions", "terminals")
@@ -172,58 +181,79 @@ def _read_d4rl(path: Path) -> Found:
             arrays = {name: entry[()] for name, entry in sets.items()}
     except OSError as error:
         raise ValueError(f"it is cut off or damaged ({error}). Use another copy.") from None
-    _same_lengths(arrays)
-    observations, following = arrays["observations"], arrays.get("next_observations")
+    _check_same_lengths(arrays)
+    observations = arrays["observations"]
+    next_observations = arrays.get("next_observations")
     terminals = arrays["terminals"].ravel() != 0
     timeouts = arrays.get("timeouts", np.zeros(len(terminals))).ravel() != 0
     ends = terminals | timeouts
-    if following is not None:
-        if following.size != observations.size:
-            raise ValueError(f"its observations are {observations.shape}, but the next ones {following.shape}.")
-        following = following.reshape(observations.shape)
+    if next_observations is not None:
+        if next_observations.size != observations.size:
+            raise ValueError(f"its observations are {observations.shape}, but the next ones {next_observations.shape}.")
+        next_observations = next_observations.reshape(observations.shape)
         if "timeouts" not in arrays:  # An unmarked time-out shows as a jump.
-            ends[:-1] |= _differ(following[:-1], observations[1:])
+            ends[:-1] |= rows_differ(next_observations[:-1], observations[1:])
     bounds = sorted({0, *(np.flatnonzero(ends) + 1).tolist(), len(ends)})
     for rows in map(slice, bounds, bounds[1:]):
         last = rows.stop - 1
-        seen = (
-            observations[rows]
-            if following is None
-            else np.concatenate([observations[rows], following[last : last + 1]])
-        )
+        observed = observations[rows]
+        if next_observations is not None:
+            observed = np.concatenate([observed, next_observations[last : last + 1]])
         # Without `timeouts`, some files mark them as terminals.
         terminated = None if terminals[last] and "timeouts" not in arrays else bool(terminals[last])
         rewards = arrays["rewards"][rows] if "rewards" in arrays else None
-        yield Episode(seen, arrays["actions"][rows], rewards, terminated, ended=terminals[last]), following is not None
-
-
-def _differ(first: np.ndarray, second: np.ndarray) -> np.ndarray:
-    """Which rows differ by more than rounding to the coarser of their dtypes, or to float32, explains."""
-    floats = [np.finfo(dtype) for dtype in (first.dtype, second.dtype) if dtype.kind == "f"]
-    if floats:
-        coarsest = max([np.finfo(np.float32), *floats], key=lambda each: float(each.eps))
-        same = np.isclose(first, second, rtol=float(coarsest.eps), atol=float(coarsest.smallest_subnormal))
-    else:
-        same = first == second
-    return ~same.all(axis=tuple(range(1, same.ndim)))
+        episode = Episode(observed, arrays["actions"][rows], rewards, terminated, ended=terminals[last])
+        yield episode, next_observations is not None
 
 
 def _datasets_in(file: Any) -> list[str]:
     """The path and the shape of each array in an HDF5 file."""
-    found: list[str] = []
-    file.visititems(lambda name, entry: found.append(f"{name} {entry.shape}") if hasattr(entry, "shape") else None)
-    return found
+    arrays: list[str] = []
+    file.visititems(lambda name, entry: arrays.append(f"{name} {entry.shape}") if hasattr(entry, "shape") else None)
+    return arrays
 
 
 def _minari_folder(path: Path) -> Path | None:
+    """The folder with a dataset's metadata.json, given that folder or the dataset's own."""
     return next((each for each in (path / "data", path) if (each / "metadata.json").exists()), None)
 
 
-def read_minari(source: Any) -> Found:
-    """Reads a dataset object, its folder, or the id of a dataset on this machine."""
-    if not hasattr(source, "iterate_episodes"):
-        minari = import_extra("minari", "minari")
-        folder = _minari_folder(Path(source))
-        source = minari.load_dataset(source) if folder is None else minari.MinariDataset(folder)
-    for episode in source.iterate_episodes():
-        yield (Episode(episode.observations, episode.actions, episode.rewards, episode.terminations[-1:].any()), True)
+def _check_minari_metadata(folder: Path) -> None:
+    """Refuses metadata without both spaces. To find them, Minari would import and call whatever the file names."""
+    try:
+        metadata = json.loads((folder / "metadata.json").read_bytes())
+    except ValueError as error:
+        raise ValueError(f"its metadata.json is cut off or damaged ({error}). Use another copy.") from None
+    if not isinstance(metadata, dict) or not metadata.keys() & {"minari_version", "dataset_id"}:
+        raise ValueError(
+            f"its metadata.json is not Minari's. Load each file in it, and join them with + or sum. {_OTHER_LAYOUTS}"
+        )
+    for space in ("observation_space", "action_space"):
+        if not isinstance(metadata.get(space), str):
+            raise ValueError(
+                f"its metadata.json has no {space}, so Minari would run the code that it names to make the env. If "
+                "you trust it, open it yourself with minari.MinariDataset, and pass that to Demonstrations.load."
+            )
+
+
+def read_minari_id(dataset_id: str) -> RawEpisodes:
+    """Reads a Minari dataset that is stored on this machine. Nothing is downloaded."""
+    path = import_extra("minari.storage.datasets_root_dir", "minari").get_dataset_path(dataset_id)
+    if not path.exists():
+        raise FileNotFoundError(f"There is no file {dataset_id!r}, and no Minari dataset at {str(path)!r}.")
+    yield from read_folder(path)
+
+
+def read_minari(source: Any) -> RawEpisodes:
+    """Reads a `MinariDataset`, or the folder that holds its metadata.json."""
+    if isinstance(source, Path):
+        _check_minari_metadata(source)
+    try:
+        dataset = import_extra("minari", "minari").MinariDataset(source) if isinstance(source, Path) else source
+        for each in dataset.iterate_episodes():
+            yield Episode(each.observations, each.actions, each.rewards, each.terminations[-1:].any()), True
+    # Minari has no error class of its own, and checks much of a dataset with `assert`.
+    except (AssertionError, LookupError, OSError, RuntimeError, TypeError, ValueError) as error:
+        raise ValueError(
+            f"Minari cannot read it ({error!r:.300}). It may be cut off or damaged: use another copy."
+        ) from error

@@ -1,178 +1,295 @@
-"""Makes episodes of a table with a row for each step."""
+"""Builds episodes from a table with a row for each step, and only from rows that agree with each other.
 
-import dataclasses
+What contradicts the reading is an error. Where the file could mean either of two things, a warning names the choice.
+"""
+
+import itertools
 import re
-from collections.abc import Mapping, Sequence
+import warnings
+from collections.abc import Mapping
 from pathlib import Path
-from typing import Any, TypeAlias
+from typing import Any
 
 import numpy as np
+import tensorflow as tf
 
-from rlphase.demonstrations._arrays import rows_of
-from rlphase.demonstrations._cells import Cells, read_cells
-from rlphase.demonstrations._episode import Episode, Found
+from rlphase.demonstrations._arrays import rows_differ, rows_of
+from rlphase.demonstrations._cells import Cells, parse_table
+from rlphase.demonstrations._columns import ColumnRoles, Columns, role_finder
+from rlphase.demonstrations._episode import Episode, RawEpisodes
 
-Columns: TypeAlias = str | Sequence[str] | Mapping[Any, "Columns"]
-
-_SUFFIX = r"(\d+|[\W_].+)?"
-_SOMETHING_ELSE = r"next|mask|prob"
-_USUAL_NAMES = {
-    "observation": rf"(observations?|obs|states?){_SUFFIX}",
-    "action": rf"(actions?|acts?){_SUFFIX}",
-    "episode": r"episode([\W_]?(id|index))?",
-    "step": r"t|step|time[\W_]?step",
-    "reward": r"rewards?",
-    "terminated": r"terminated|terminations?",
-    "truncated": r"truncated|truncations?|timeouts?",
-    "done": r"dones?|terminals?",
-}
-_ENDS = ("terminated", "truncated", "done")
+_SUMMARY_LABEL = r"(?i)\b((sub|grand)?total(s|e|en)?|sum|summe|somme|suma|gesamt|mean|average|avg|median)\b|合计|合計"
 
 
-@dataclasses.dataclass(frozen=True)
-class _Steps:
-    """The columns that are used, as arrays. A blank reward or action is 0, and an empty column is left out."""
+def read_table(
+    path: Path, given: Mapping[str, Any], *, delimiter: str | None = None, decimal: str | None = None
+) -> RawEpisodes:
+    """Reads a CSV or Parquet file. `given` holds the columns that the user named, by their role."""
+    table = parse_table(path, role_finder(given), delimiter)
+    if any(table.names) or len(table.row_numbers):
+        roles = ColumnRoles(repr(str(path)), table.names, given)
+        if len(cells := Cells(table, roles.used, decimal)):
+            yield from _Rows(cells, roles).episodes()
 
-    observations: Any
-    actions: Any
-    has_action: np.ndarray
-    rewards: np.ndarray | None
-    ends: dict[str, np.ndarray]
 
+class _Rows:
+    """A table's rows, linked into episodes. Every array has an entry for each row, in the order of the file.
 
-def read_table(path: Path, given: Mapping[str, Any], *, delimiter: str | None, decimal: str) -> Found:
-    """`given` has the user's names of the columns for each role, or None for the usual ones."""
-    cells = read_cells(path, delimiter=delimiter, decimal=decimal)
-    names = {role: _columns(cells, role, given.get(role)) for role in _USUAL_NAMES}
-    for role in ("observation", "action", *(() if any(names[end] for end in _ENDS) else ("episode",))):
-        if names[role] is None or (role != "action" and not names[role]):
-            raise ValueError(
-                f"none of its columns {cells.names[:30]} is known to hold the {role}. The names must stand in the "
-                f"first line. Say which it is with Demonstrations.from_table(path, {role}=...)"
-                + (", or pass action=[] if there is none." if role == "action" else ".")
+    Attributes:
+        is_step: false for a row that holds only the final observation of its episode.
+        groups: the rows of each episode, in the order of their steps.
+        flags: the columns `terminated`, `truncated` and `done`, as far as the table fills them in.
+        successor: the next row of the same episode. An episode's last row is its own successor.
+    """
+
+    def __init__(self, cells: Cells, roles: ColumnRoles) -> None:
+        self.cells = cells
+        self.roles = roles
+        self.observations = self._features(roles["observation"], True)
+        # A final observation's row has no action or, in a table without actions, no next observation.
+        markers = roles.flat("action") or roles.flat("next_observation")
+        self.is_step = ~np.all([cells.missing(name) for name in markers] or [np.zeros(len(cells), bool)], axis=0)
+        self.actions = self._features(roles["action"], self.is_step) if roles["action"] else None
+        ends = [end for end in ("terminated", "truncated", "done") if roles[end]]
+        flags = {end: cells.flags(roles[end]) for end in ends}
+        self.flags = {end: flags[end] for end in ends if not cells.missing(roles[end]).all()}
+        self.flagged = np.any([np.zeros(len(cells), bool), *flags.values()], axis=0)
+        self.times = None
+        if roles["step"]:
+            times = cells.numbers(roles["step"]).reshape(len(cells))
+            self.times = times.astype(np.float64 if times.dtype.kind == "f" else np.int64)
+        self.envs = self._env_ids()
+
+        self.groups = self._group()
+        self.successor = _successors(self.groups)
+        self.is_last = self.successor == np.arange(len(cells))
+        if not markers:  # With observations alone, an episode's last one is the final one.
+            self.is_step = ~self.is_last
+        self._check_summaries()
+        self._check_steps()
+        self._check_ends()
+
+    def _features(self, columns: Columns, needed: np.ndarray | bool) -> Any:
+        """The numbers of one column, of a list of columns side by side, or of a dict of those."""
+        if isinstance(columns, Mapping):
+            return {key: self._features(entry, needed) for key, entry in columns.items()}
+        if isinstance(columns, str):
+            return self.cells.numbers(columns, needed)
+        return np.concatenate([self.cells.numbers(name, needed).reshape(len(self.cells), -1) for name in columns], 1)
+
+    def _warn(self, rows: np.ndarray, role: str, choice: str) -> None:
+        if rows.any():
+            cell = self.cells.describe(rows, self.roles.flat(role)[0])
+            warnings.warn(f"In {self.roles.source}, {cell}{choice}", stacklevel=2)
+
+    def _jumps(self, successor: np.ndarray) -> dict[str, np.ndarray]:
+        """For each column of the next observation, the rows in which it is not the successor's observation."""
+        goes_on = successor != np.arange(len(successor))
+        return {
+            later: goes_on
+            & ~self.cells.missing(later)
+            & rows_differ(self.cells.numbers(later, False), self.cells.numbers(name)[successor])
+            for name, later in zip(self.roles.flat("observation"), self.roles.flat("next_observation"))
+            if not self.cells.missing(later).all()
+        }
+
+    def _env_ids(self) -> np.ndarray:
+        """The env of each row. A column that names only one env need not be filled in."""
+        if self.roles["env"] and len(set(ids := self.cells.ids(self.roles["env"])) - {""}) > 1:
+            self.cells.refuse(ids == "", self.roles["env"], ". Fill it in, or pass env=[] to from_table.")
+            return ids
+        return np.zeros(len(self.cells), int)
+
+    def _group(self) -> list[np.ndarray]:
+        """Groups the rows by their env and episode ids, cuts them where there are no episode ids, and sorts them."""
+        ids = self.cells.ids(self.roles["episode"]) if self.roles["episode"] else np.zeros(len(self.cells), int)
+        by_id: dict[tuple[Any, Any], list[int]] = {}
+        for row, key in enumerate(zip(self.envs.tolist(), ids.tolist())):
+            by_id.setdefault(key, []).append(row)
+        groups = [np.array(rows) for rows in by_id.values()]
+        if self.roles["episode"]:
+            self._check_ids(ids, groups)
+        else:
+            is_end = self._ends_without_ids(_successors(groups))
+            groups = [part for rows in groups for part in np.split(rows, np.flatnonzero(is_end[rows[:-1]]) + 1)]
+        return groups if self.times is None else [rows[np.argsort(self.times[rows], kind="stable")] for rows in groups]
+
+    def _check_ids(self, ids: np.ndarray, groups: list[np.ndarray]) -> None:
+        """Looks for episode ids that are missing, mistyped, or used a second time."""
+        self.cells.refuse(ids == "", self.roles["episode"], ". Give every step its episode, and remove other rows.")
+        loose = np.array([each.casefold().rstrip(".") for each in ids], object)
+        respelt = np.append(False, (ids[1:] != ids[:-1]) & (loose[1:] == loose[:-1]))
+        self.cells.refuse(respelt, self.roles["episode"], ", which the row above spells differently. Spell both alike.")
+        if self.times is None and not self.roles["next_observation"] and not self.envs.any():
+            # Envs that run side by side take turns from the first row on. Logs that were appended come in blocks.
+            resumed = np.zeros(len(ids), bool)
+            for rows in groups:
+                if len(rows) > 1 and rows[1] == rows[0] + 1:
+                    resumed[rows[1:]] = np.diff(rows) > 1
+            self._warn(resumed, "episode", ", and so continues an earlier episode. If it does not, give it a new id.")
+
+    def _ends_without_ids(self, successor: np.ndarray) -> np.ndarray:
+        """Which rows end an episode, going by the flags and the final observations."""
+        is_end = (self.flagged & self.is_step[successor]) | ~self.is_step
+        if "truncated" not in self.flags:  # An unmarked time-out shows as a jump.
+            is_end = np.any([is_end, *self._jumps(successor).values()], axis=0)
+        goes_on = successor != np.arange(len(successor))
+        restarts = goes_on & (self.times is not None and self.times[successor] <= self.times)
+        explained = self.flagged | restarts | ~goes_on
+        explained[successor[self.flagged]] = True
+        advice = ", and is taken to end its episode. If it does not, mend the row; if it does, add episode ids."
+        if self.actions is not None:
+            self._warn(~self.is_step & ~explained, "action", advice)
+        if (is_end & restarts).any():  # Otherwise the steps are counted across episodes.
+            self._warn(is_end & goes_on & ~restarts, "step", f", which the next row counts on from{advice}")
+        return is_end
+
+    def _check_summaries(self) -> None:
+        """Refuses a row of totals, which would pass for a step."""
+        problem = ", and so looks like a summary and not like a step. Remove it."
+        alone = np.zeros(len(self.cells), bool)
+        alone[[rows[0] for rows in self.groups if len(rows) == 1]] = True
+        if (name := self.roles["episode"]) and alone.any():
+            ids = self.cells.ids(name)
+            labelled = np.array([bool(re.search(_SUMMARY_LABEL, each)) for each in ids])
+            numbered = [bool(re.search(r"\d", each)) for each in ids]
+            labelled[-1] |= len(ids) > 1 and all(numbered[:-1]) and not numbered[-1]
+            self.cells.refuse(alone & labelled, name, problem)
+        if len(alone) > 3 and (alone[-1] or not name):  # With no telling label, the numbers may show it.
+            *others, last = np.hstack(
+                [leaf.reshape(len(alone), -1) * 1.0 for leaf in tf.nest.flatten(self.observations)]
             )
-    if not len(cells):
-        return
-    steps = _steps(cells, names)
-    for rows in _rows_by_episode(cells, names, steps):
-        yield _episode(cells, steps, rows)
+            if np.allclose(np.sum(others, axis=0), last, rtol=1e-3) and (abs(last) > np.abs(others).max(axis=0)).any():
+                self._warn(np.arange(len(alone)) == len(others), "observation", f", the sum of the rest{problem}")
 
+    def _check_steps(self) -> None:
+        """Refuses an episode in which a step is repeated, is left out, or does not lead to the next one."""
+        if self.times is not None and not self.is_last.all():
+            name = self.roles["step"]
+            strides = self.times[self.successor] - self.times
+            if (repeated := ~self.is_last & (strides == 0)).any():
+                first, second = self.cells.row_numbers[[repeated.argmax(), self.successor[repeated.argmax()]]]
+                raise ValueError(
+                    f"row {first} and row {second} have the same {name!r} in one episode. Remove one, or give each "
+                    "episode an id of its own."
+                )
+            # A counter or a fixed rate shows a gap. Times at irregular intervals cannot.
+            shortest = strides[~self.is_last].min()
+            multiples = strides[~self.is_last] / shortest
+            is_counter = shortest == 1 and "step" in name.lower()
+            if np.allclose(multiples, multiples.round(), atol=0.01) and (is_counter or np.mean(multiples < 1.5) >= 0.5):
+                fix = (
+                    "Add them, or give the later rows a new episode id. If none is missing, pass step=[] to from_table."
+                )
+                self.cells.refuse(strides > 1.5 * shortest, name, f", and the steps after it are missing. {fix}")
+            elif name.lower() == "t":
+                reordered = self.successor < np.arange(len(strides))
+                self._warn(reordered, "step", ", by which the rows are sorted. If it is no time, pass step=[].")
+        for name, jumps in self._jumps(self.successor).items():
+            fix = "Mend the rows, or pass next_observation=[] to from_table."
+            self.cells.refuse(jumps, name, f", but the next step of its episode observes something else. {fix}")
 
-def _columns(cells: Cells, role: str, given: Any) -> Any:
-    is_single = role not in ("observation", "action")
-    if given is not None:
-        if is_single and not isinstance(given, str):
-            raise TypeError(f"{role} must be the name of one column, got {given!r}.")
-        return given
-    found = [name for name in cells.names if re.fullmatch(_USUAL_NAMES[role], name, re.IGNORECASE)]
-    found = [name for name in found if not re.search(_SOMETHING_ELSE, name, re.IGNORECASE)]
-    stems = {re.sub(r"[\W_\d].*", "", name.lower()) for name in found}
-    if len(found if is_single else stems) > 1:
-        raise ValueError(
-            f"the {role} could be in any of the columns {found[:30]}. Say which with "
-            f"Demonstrations.from_table(path, {role}=...)."
-        )
-    numbers = [re.fullmatch(r"\D+(\d+)\W?", name) for name in found]
-    if len({re.sub(r"\d+", "", name.lower()) for name in found}) == 1 and all(numbers):
-        found.sort(key=lambda name: int(re.sub(r"\D", "", name)))
-    return found[0] if len(found) == 1 else found or None
+    def _check_ends(self) -> None:
+        """Refuses an episode that goes on after its end, or whose flags disagree."""
+        if self.actions is not None:
+            stray = ~self.is_step & ~self.is_last
+            stray[[rows[0] for rows in self.groups if not self.is_step[rows[0]]]] = True
+            if stray.any():
+                raise ValueError(
+                    f"row {self.cells.row_numbers[stray.argmax()]} has no action. Only the row of a final observation, "
+                    "after its episode's last step, may have none."
+                )
+        for end, flags in self.flags.items():
+            if (early := flags & ~self.is_last & self.is_step[self.successor]).any():
+                raise ValueError(
+                    f"row {self.cells.row_numbers[early.argmax()]} is marked as {end}, but its episode goes on. Give "
+                    "each episode an id of its own, and keep its rows in order or name their `step` column."
+                )
+        if "done" in self.flags and "terminated" in self.flags:
+            ended = {end: flags | flags[self.successor] for end, flags in self.flags.items()}
+            # Some logs leave `done` false at a time-out, and those without `truncated` cannot say why it is true.
+            unexplained = ended["done"] & ~ended["terminated"] & ~ended.get("truncated", ended["done"])
+            disagree = (ended["terminated"] & ~ended["done"]) | unexplained
+            problem = ", which its other flags contradict. Mend them, or pass done=[] to from_table."
+            self.cells.refuse(disagree & self.is_step & self.flagged, self.roles["done"], problem)
 
+    def _rewards(self) -> np.ndarray | None:
+        """The reward for each row's action. Some logs write it a row later, beside the resulting observation."""
+        name = self.roles["reward"]
+        if not name or self.cells.missing(name).all():
+            return None
+        rewards = self.cells.numbers(name, False)
+        is_earned = rewards.reshape(len(rewards), -1).any(axis=1)
+        firsts = [rows[0] for rows in self.groups]
+        starts_empty = self.cells.missing(name)[firsts].all()
+        on_final = is_earned & ~self.is_step
+        all_have_final = not self.is_step[self.is_last].any()
+        if all_have_final and (starts_empty or (on_final.any() and not is_earned[firsts].any())):
+            if not starts_empty:
+                self._warn(on_final, "reward", ", beside a final observation. So each reward goes to the row above it.")
+            needed = np.ones(len(rewards), bool)
+            needed[firsts] = False
+            return self.cells.numbers(name, needed)[self.successor]
+        if self.actions is None:
+            self._warn(on_final, "reward", ", which is left out: without actions, an episode's last row is no step.")
+        else:
+            fix = "Put each reward in the row of the action that earned it."
+            self.cells.refuse(on_final, name, f", but no action. {fix}")
+        return self.cells.numbers(name, self.is_step)
 
-def _nest(cells: Cells, columns: Columns, needed: np.ndarray) -> Any:
-    """The numbers in some columns. In the rows that are not `needed`, they may be blank."""
-    if isinstance(columns, Mapping):
-        return {key: _nest(cells, entry, needed) for key, entry in columns.items()}
-    if isinstance(columns, str):
-        return cells.numbers(columns, needed)
-    return np.concatenate([cells.numbers(name, needed).reshape(len(cells), -1) for name in columns], axis=1)
+    def _holds_resets(self, next_observations: Any) -> bool:
+        """Whether each end's next observation is the following episode's first, as an env that resets itself gives."""
+        envs = self.envs
+        ends, starts = [], []
+        for rows, following in itertools.pairwise(sorted(self.groups, key=lambda rows: envs[rows[0]])):
+            if self.flagged[rows[-1]] and self.is_step[rows[-1]] and envs[rows[0]] == envs[following[0]]:
+                ends.append(rows[-1])
+                starts.append(following[0])
+        pairs = zip(tf.nest.flatten(next_observations), tf.nest.flatten(self.observations))
+        if not ends or any(rows_differ(later[ends], own[starts]).any() for later, own in pairs):
+            return False
+        choice = ", where the next episode starts. So no final observations are taken from that column."
+        self._warn(np.isin(np.arange(len(envs)), ends), "next_observation", choice)
+        return True
 
-
-def _flat_names(columns: Columns) -> list[str]:
-    if isinstance(columns, Mapping):
-        return [name for entry in columns.values() for name in _flat_names(entry)]
-    return [columns] if isinstance(columns, str) else list(columns)
-
-
-def _steps(cells: Cells, names: Mapping[str, Any]) -> _Steps:
-    everywhere = np.ones(len(cells), bool)
-    observations = _nest(cells, names["observation"], everywhere)
-    has_action = ~np.all([cells.blank(name) for name in _flat_names(names["action"])] or [everywhere], axis=0)
-    has_rewards = names["reward"] and not cells.blank(names["reward"]).all()
-    return _Steps(
-        observations,
-        _nest(cells, names["action"], has_action) if names["action"] else None,
-        has_action,
-        cells.numbers(names["reward"], has_action) if has_rewards else None,
-        {end: cells.flags(names[end]) for end in _ENDS if names[end] and not cells.blank(names[end]).all()},
-    )
-
-
-def _rows_by_episode(cells: Cells, names: Mapping[str, Any], steps: _Steps) -> list[np.ndarray]:
-    if not names["episode"]:
-        ends = np.any([np.zeros(len(cells), bool), *steps.ends.values()], axis=0)
-        if steps.actions is not None:  # A row without an action is the final observation of the step above it.
-            ends = (ends & np.append(steps.has_action[1:], True)) | ~steps.has_action
-        episodes = np.split(np.arange(len(cells)), np.flatnonzero(ends[:-1]) + 1)
-    else:
-        by_id: dict[Any, list[int]] = {}
-        for row, episode in enumerate(cells.ids(names["episode"])):
-            by_id.setdefault(episode, []).append(row)
-        _refuse_totals(cells, names["episode"], by_id)
-        episodes = [np.array(rows) for rows in by_id.values()]
-    if not names["step"]:
-        return episodes
-    times = cells.numbers(names["step"], np.ones(len(cells), bool))
-    episodes = [rows[np.argsort(times[rows], kind="stable")] for rows in episodes]
-    for rows in episodes:
-        if len(repeated := np.flatnonzero(np.diff(times[rows]) == 0)):
-            first, second = rows[repeated[0] : repeated[0] + 2]
-            raise ValueError(
-                f"{cells.place(first)} and {cells.place(second)} have the same {names['step']!r} in one episode. "
-                "Remove one, or give each episode an id of its own."
+    def episodes(self) -> RawEpisodes:
+        """Yields each episode, and whether it has a final observation."""
+        rewards = self._rewards()
+        names = self.roles.flat("next_observation")
+        has_next = self.is_step & ~np.all([self.cells.missing(name) for name in names] or [True], axis=0)
+        next_observations = self._features(self.roles["next_observation"], has_next) if has_next.any() else None
+        if has_next.any() and self.actions is not None and self._holds_resets(next_observations):
+            has_next[:] = False
+        for rows in self.groups:
+            steps = rows if self.is_step[rows[-1]] else rows[:-1]
+            observations = rows_of(self.observations, rows)
+            if has_next[rows[-1]]:
+                observations = tf.nest.map_structure(_append, observations, rows_of(next_observations, rows[-1:]))
+            ended = {end: bool(flags[rows].any()) for end, flags in self.flags.items()}
+            episode = Episode(
+                observations,
+                rows_of(self.actions, steps),
+                rows_of(rewards, steps),
+                _terminated(ended),
+                ended=any(ended.values()),
+                columns=self.roles,
             )
-    return episodes
+            yield episode, len(steps) < len(rows) or bool(has_next[rows[-1]])
 
 
-def _refuse_totals(cells: Cells, column: str, by_id: Mapping[Any, list[int]]) -> None:
-    """A row of sums under the table would pass for an episode of one step."""
-    *others, last = by_id
-    are_numbered = others and all(re.search(r"\d", str(episode)) for episode in others)
-    if are_numbered and len(by_id[last]) == 1 and not re.search(r"\d", str(last)):
-        raise ValueError(
-            f"{cells.place(by_id[last][0])} has {last!r} in the column {column!r}, and so looks like a summary and "
-            "not like a step. Remove it."
-        )
+def _successors(groups: list[np.ndarray]) -> np.ndarray:
+    successor = np.arange(sum(map(len, groups)))
+    for rows in groups:
+        successor[rows[:-1]] = rows[1:]
+    return successor
 
 
-def _episode(cells: Cells, steps: _Steps, rows: np.ndarray) -> tuple[Episode, bool]:
-    has_final = not steps.has_action[rows[-1]]
-    acted = rows[:-1] if has_final else rows
-    if steps.actions is not None and not steps.has_action[acted].all():
-        raise ValueError(
-            f"{cells.place(acted[steps.has_action[acted].argmin()])} has no action, though its episode goes on. "
-            "Only the row of a final observation may have none."
-        )
-    last_step = max(len(acted) - 1, 0)
-    for end, flags in steps.ends.items():
-        if flags[rows[:last_step]].any():
-            raise ValueError(
-                f"{cells.place(rows[flags[rows].argmax()])} is marked as {end}, but its episode goes on. Give each "
-                "episode an id of its own, and keep its rows in order or name their `step` column."
-            )
-    ended = {end: bool(flags[rows].any()) for end, flags in steps.ends.items()}
-    rewards = None if steps.rewards is None else steps.rewards[acted]
-    episode = Episode(
-        rows_of(steps.observations, rows),
-        rows_of(steps.actions, acted),
-        rewards,
-        _terminated(ended),
-        ended=any(ended.values()),
-    )
-    return episode, has_final
+def _append(rows: np.ndarray, last: np.ndarray) -> np.ndarray:
+    return np.concatenate([rows, last.reshape(1, *rows.shape[1:])])
 
 
 def _terminated(ended: Mapping[str, bool]) -> bool | None:
-    """`done` alone is true for time-outs too."""
+    """Whether the task ended an episode, given its flags. `done` alone cannot tell, as it is true for time-outs too."""
     if "terminated" in ended:
         return ended["terminated"]
     if ended.get("truncated") or ended.get("done") is False:

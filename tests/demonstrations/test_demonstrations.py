@@ -1,3 +1,4 @@
+import json
 import os
 import pickle
 import zipfile
@@ -38,18 +39,18 @@ def imitation_file(path, **changes):
 
 
 def test_no_pair_crosses_episodes():
-    shown = Demonstrations.from_arrays([[0, 1, 2], [10, 11]])
-    steps = expert(shown, only=True).sample_steps(np.random.default_rng(0), 100)
+    demos = Demonstrations.from_arrays([[0, 1, 2], [10, 11]])
+    steps = expert(demos, only=True).sample_steps(np.random.default_rng(0), 100)
     assert set(zip(steps.observations[0].ravel(), steps.next_observations[0].ravel())) == {(0, 1), (1, 2), (10, 11)}
 
 
 def test_record_save_and_load_with_nested_observations(tmp_path):
     env = Wander(spaces.Dict(a=VECTOR, b=spaces.Tuple([spaces.Discrete(3), spaces.MultiBinary(2)])))
-    shown = Demonstrations.record(lambda observation: observation["b"][0] % 2, env, 4, seed=0)
-    shown.save(tmp_path / "shown.npz")
-    loaded = Demonstrations.load(tmp_path / "shown.npz")
-    assert (len(loaded), len(loaded[1:3]), loaded.returns.tolist()) == (4, 2, shown.returns.tolist())
-    for old, new in zip(shown, loaded):
+    demos = Demonstrations.record(lambda observation: observation["b"][0] % 2, env, 4, seed=0)
+    demos.save(tmp_path / "demos.npz")
+    loaded = Demonstrations.load(tmp_path / "demos.npz")
+    assert (len(loaded), len(loaded[1:3]), loaded.returns.tolist()) == (4, 2, demos.returns.tolist())
+    for old, new in zip(demos, loaded):
         fields = [vars(episode) | {"name": None} for episode in (old, new)]
         tf.nest.assert_same_structure(*fields)
         assert identical(*map(tf.nest.flatten, fields))
@@ -57,9 +58,9 @@ def test_record_save_and_load_with_nested_observations(tmp_path):
 
 
 def test_format_version_1_opens():
-    shown = Demonstrations.load(ROOT / "tests/fixtures/version_1.demos")
-    assert contents(shown) == [([0, 1, 2], [0, 1], True), ([10, 11], [1], False)]
-    assert shown.returns.tolist() == [1.5, -1]
+    demos = Demonstrations.load(ROOT / "tests/fixtures/version_1.demos")
+    assert contents(demos) == [([0, 1, 2], [0, 1], True), ([10, 11], [1], False)]
+    assert demos.returns.tolist() == [1.5, -1]
 
 
 def test_imitation_files(tmp_path):
@@ -79,9 +80,9 @@ def test_stable_baselines_files_with_columns_of_floats(tmp_path):
         rewards=[1, 2, 4],
         episode_starts=[True, False, True],
     )
-    shown = Demonstrations.load(tmp_path / "d.npz")
-    assert shown.returns.tolist() == [3, 4]
-    steps = expert(shown, spaces.Discrete(3)).sample_steps(np.random.default_rng(0), 50)
+    demos = Demonstrations.load(tmp_path / "d.npz")
+    assert demos.returns.tolist() == [3, 4]
+    steps = expert(demos, spaces.Discrete(3)).sample_steps(np.random.default_rng(0), 50)
     assert set(zip(steps.observations[0], steps.actions)) == {(0, 1), (1, 0), (2, 1)}
 
 
@@ -131,27 +132,44 @@ def test_a_dataset_that_minari_wrote(tmp_path, monkeypatch):
     dataset = minari.create_dataset_from_buffers("push-v0", episodes, env=env)
     for source in (dataset, "push-v0", tmp_path / "push-v0"):
         assert contents(Demonstrations.load(source)) == contents(played)
+    with pytest.raises(FileNotFoundError, match="pull-v0"):
+        Demonstrations.load("pull-v0")
+
+    data = tmp_path / "push-v0/data/main_data.hdf5"
+    data.write_bytes(data.read_bytes()[:-2000])
+    with pytest.raises(ValueError, match="push-v0.*cut off"):
+        Demonstrations.load("push-v0")
+
+    monkeypatch.setattr(gym, "make", lambda *_: pytest.fail("The env that the file names was made."))
+    file = data.with_name("metadata.json")
+    metadata = json.loads(file.read_text())
+    del metadata["action_space"]
+    for text, words in [(json.dumps(metadata), "no action_space"), ('{"a": 1}', "not Minari's"), ("{", "cut off")]:
+        file.write_text(text)
+        for source in ("push-v0", tmp_path / "push-v0"):
+            with pytest.raises(ValueError, match=words):
+                Demonstrations.load(source)
 
 
 @pytest.mark.skipif("RLPHASE_IMITATION_DATA" not in os.environ, reason="needs imitation's test data")
 @pytest.mark.parametrize(("name", "figures"), [("cartpole", (57, 26_964, 473.05)), ("pendulum", (56, 11_200, -189.40))])
 def test_real_files(name, figures):
-    shown = Demonstrations.load(Path(os.environ["RLPHASE_IMITATION_DATA"]) / f"{name}.npz")
-    assert (len(shown), sum(map(len, shown)), round(shown.returns.mean(), 2)) == figures
+    demos = Demonstrations.load(Path(os.environ["RLPHASE_IMITATION_DATA"]) / f"{name}.npz")
+    assert (len(demos), sum(map(len, demos)), round(demos.returns.mean(), 2)) == figures
 
 
 def termination_rates(demonstrations, step_limit):
-    shown = expert(demonstrations)
-    shown.step_limit = step_limit
-    return shown.termination_rates()
+    demos = expert(demonstrations)
+    demos.step_limit = step_limit
+    return demos.termination_rates()
 
 
 def test_the_step_limit_tells_how_the_env_ended_an_episode(tmp_path):
-    shown = Demonstrations.load(imitation_file(tmp_path, terminal=[True, True]))  # Of 2 steps and of 1.
+    demos = Demonstrations.load(imitation_file(tmp_path, terminal=[True, True]))  # Of 2 steps and of 1.
     with pytest.warns(UserWarning, match="1 taken as terminated, because the env ended them early"):
-        assert termination_rates(shown, 2) == (1 / 3, 1 / 3)
+        assert termination_rates(demos, 2) == (1 / 3, 1 / 3)
     with pytest.warns(UserWarning, match="2 taken as terminated"):
-        assert termination_rates(shown, 10) == (2 / 3, 2 / 3)
+        assert termination_rates(demos, 10) == (2 / 3, 2 / 3)
 
 
 def test_a_short_episode_is_no_proof_of_a_termination():
@@ -165,15 +183,15 @@ def test_a_short_episode_is_no_proof_of_a_termination():
 
 def test_flags_for_each_step():
     observations, actions = [[0, 1, 2], [10, 11, 12]], [[0, 1], [1, 0]]
-    shown = Demonstrations.from_arrays(observations, actions, terminated=[[False, False], [False, True]])
-    assert [episode.terminated for episode in shown] == [False, True]
+    demos = Demonstrations.from_arrays(observations, actions, terminated=[[False, False], [False, True]])
+    assert [episode.terminated for episode in demos] == [False, True]
     with pytest.raises(ValueError, match="episode 1.*`terminated` at step 0, but goes on"):
         Demonstrations.from_arrays(observations, actions, terminated=[[0, 0], [1, 0]])
 
 
 def test_a_log_without_final_observations():
-    shown = Demonstrations.from_arrays([[0, 1], [10]], [[0, 1], [1]])
-    steps = expert(shown).sample_steps(np.random.default_rng(0), 50)
+    demos = Demonstrations.from_arrays([[0, 1], [10]], [[0, 1], [1]])
+    steps = expert(demos).sample_steps(np.random.default_rng(0), 50)
     assert set(zip(steps.observations[0].ravel(), steps.actions)) == {(0, 0), (1, 1), (10, 1)}
     with pytest.raises(ValueError, match="episode 1.*1 observations for 1 actions, but needs 2"):
         Demonstrations.from_arrays([[0, 1, 2], [10]], [[0, 1], [1]])
@@ -182,11 +200,11 @@ def test_a_log_without_final_observations():
 @pytest.mark.parametrize("starts", [[True, False, True], [1.0, 0.0, 1.0], [0, 2]])
 @pytest.mark.parametrize(("observations", "cut"), [([0, 1, 10], 2), ([0, 1, 2, 10, 11], 3)])
 def test_flat_arrays(observations, cut, starts):
-    shown = Demonstrations.from_arrays(
+    demos = Demonstrations.from_arrays(
         observations, [0, 1, 1], rewards=[1, 2, 4], terminated=[0, 1, 0], episode_starts=starts
     )
-    assert contents(shown) == [(observations[:cut], [0, 1], True), (observations[cut:], [1], False)]
-    assert shown.returns.tolist() == [3, 4]
+    assert contents(demos) == [(observations[:cut], [0, 1], True), (observations[cut:], [1], False)]
+    assert demos.returns.tolist() == [3, 4]
 
 
 @pytest.mark.parametrize(
@@ -199,18 +217,18 @@ def test_flat_arrays_need_their_starts(starts, words):
 
 def test_joining_and_choosing_episodes():
     a, b, c = (Demonstrations.from_arrays([[0, 1]], [[0]], rewards=[[reward]]) for reward in (1, 5, 3))
-    shown = a + b + c
-    assert shown.returns.tolist() == sum([a, b, c]).returns.tolist() == [1, 5, 3]
-    assert shown[shown.returns > 2].returns.tolist() == [5, 3] and shown[[-1, 0]].returns.tolist() == [3, 1]
+    demos = a + b + c
+    assert demos.returns.tolist() == sum([a, b, c]).returns.tolist() == [1, 5, 3]
+    assert demos[demos.returns > 2].returns.tolist() == [5, 3] and demos[[-1, 0]].returns.tolist() == [3, 1]
     with pytest.raises(IndexError, match="2 entries.*3 episodes"):
-        shown[[True, False]]
+        demos[[True, False]]
     with pytest.raises(ValueError, match="empty"):
-        expert(shown[shown.returns > 9])
+        expert(demos[demos.returns > 9])
 
 
 def test_an_env_without_rewards_can_be_recorded():
-    shown = Demonstrations.record(lambda _: 0, gym.wrappers.TransformReward(Wander(), lambda _: np.nan), 1, seed=0)
-    assert shown[0].rewards is None and np.isnan(shown.returns).all()
+    demos = Demonstrations.record(lambda _: 0, gym.wrappers.TransformReward(Wander(), lambda _: np.nan), 1, seed=0)
+    assert demos[0].rewards is None and np.isnan(demos.returns).all()
 
 
 def test_saving_keeps_that_the_env_ended_an_episode(tmp_path):
