@@ -183,9 +183,10 @@ class Cells:
 
     def flags(self, name: str) -> np.ndarray:
         """`[N]` booleans. A missing flag is false."""
-        values = self._parse(name, "Write 1 or 0, or true or false.")[0].reshape(len(self), -1)
-        self.refuse(~np.isin(values, (0, 1)).all(axis=1), name, ". Write 1 or 0, or true or false.")
-        return values.any(axis=1)
+        fix = "Write 1 or 0, or true or false."
+        values = self._parse(name, fix)[0].reshape(len(self))
+        self.refuse(~np.isin(values, (0, 1)), name, f". {fix}")
+        return values != 0
 
     def _parse(self, name: str, fix: str = "") -> tuple[np.ndarray, np.ndarray]:
         """The column's numbers, with 0 for the missing ones, and a mask of those."""

@@ -1,4 +1,4 @@
-"""Demonstrations, held against an agent's spaces and laid out as steps."""
+"""Checks demonstrations against an agent's spaces, and converts them to the arrays that its networks take."""
 
 from typing import Any, NamedTuple
 
@@ -14,14 +14,16 @@ from rlphase.spaces._members import Structure
 
 
 def _stacked(rows: Any) -> Any:
-    """Joins what was taken for the entries of a Tuple when no space was at hand."""
+    """Stacks a tuple of columns into one array. A reader, which knows no space, may have split a vector's rows."""
     return np.stack([_stacked(entry) for entry in rows], axis=1) if isinstance(rows, tuple) else rows
 
 
-def _without_unit_axes(rows: Any, space: Any) -> Any:
-    """Lets `(N, 1)` columns stand for `(N,)`, and the reverse."""
+def _reshaped(rows: Any, space: Any) -> Any:
+    """Adds or drops axes of size 1 to fit the space, so that `[N, 1]` can stand for `[N]`, and the reverse."""
     rows = _stacked(rows)
-    fits = isinstance(rows, np.ndarray) and [n for n in rows.shape[1:] if n != 1] == [n for n in space.shape if n != 1]
+    if not isinstance(rows, np.ndarray):
+        return rows
+    fits = [size for size in rows.shape[1:] if size != 1] == [size for size in space.shape if size != 1]
     return rows.reshape(len(rows), *space.shape) if fits else rows
 
 
@@ -36,14 +38,21 @@ def _unstacked(rows: Any, space: Any) -> Any:
     return rows
 
 
-def _fitted(rows: Any, space: Any, structure: Structure) -> Any:
-    """What was stored without knowing the space, in its nest and its shapes."""
+def _shaped_like_space(rows: Any, space: Any, structure: Structure) -> Any:
+    """Gives recorded arrays the structure and the shapes of the space, which their reader did not know."""
     picked = zip(structure.pick(_unstacked(rows, space)), structure.leaves)
-    return structure.nest([_without_unit_axes(part, leaf.space) for part, leaf in picked])
+    return structure.nest([_reshaped(part, leaf.space) for part, leaf in picked])
 
 
 class EncodedEpisode(NamedTuple):
-    """An episode of T steps in the agent's own form. Its leaves and masks have T + 1 rows, or T without a final one."""
+    """An episode of T steps, as an agent stores its own.
+
+    Attributes:
+        episode: the episode as it was recorded.
+        leaves: an array for each part of the observation, with T + 1 rows, or T without a final observation.
+        masks: the legal actions for each of those rows, or None if the space has no mask.
+        actions: T rows, or None if they were not asked for.
+    """
 
     episode: Episode
     leaves: Leaves
@@ -54,27 +63,28 @@ class EncodedEpisode(NamedTuple):
 def encode_episodes(
     demonstrations: Demonstrations, preprocessor: Preprocessor, *, needs_actions: bool = True
 ) -> list[EncodedEpisode]:
-    """The episodes, checked against the spaces."""
-    observations, actions = preprocessor.observations, preprocessor.actions
+    """Encodes each episode for the preprocessor's spaces. An episode that does not fit them is named in an error."""
     check_demonstrations(demonstrations)
     if not len(demonstrations):
         raise ValueError("The demonstrations are empty. At least one step is needed.")
-    shown = []
+    encoded = []
     for episode in demonstrations:
         try:
-            leaves = _leaves(episode, observations)
-            masks = _masks(episode, actions) if observations.has_mask else None
-            chosen = _chosen(episode, actions) if needs_actions else None
-            if masks is not None and chosen is not None:
-                _check_legal(chosen, masks, actions)
+            leaves = _encode_observations(episode, preprocessor.observations)
+            masks = _encode_masks(episode, preprocessor.actions) if preprocessor.observations.has_mask else None
+            actions = _encode_actions(episode, preprocessor.actions) if needs_actions else None
+            if masks is not None and actions is not None:
+                _check_legal(actions, masks, preprocessor.actions)
         except ValueError as error:
             raise ValueError(f"Cannot use {episode.name}: {error}") from None
-        shown.append(EncodedEpisode(episode, leaves, masks, chosen))
-    return shown
+        encoded.append(EncodedEpisode(episode, leaves, masks, actions))
+    return encoded
 
 
-def _leaves(episode: Episode, codec: Observations) -> list[np.ndarray]:
-    leaves = codec.split(_fitted(episode.observations, codec.space, codec), (len(episode) + episode.has_final,))
+def _encode_observations(episode: Episode, codec: Observations) -> list[np.ndarray]:
+    leaves = codec.split(
+        _shaped_like_space(episode.observations, codec.space, codec), (len(episode) + episode.has_final,)
+    )
     for leaf, space in zip(leaves, codec.spaces):
         if isinstance(space, spaces.Box):
             # Envs overstep their own bounds now and then, but not most of the time.
@@ -87,26 +97,27 @@ def _leaves(episode: Episode, codec: Observations) -> list[np.ndarray]:
     return leaves
 
 
-def _masks(episode: Episode, codec: Actions) -> np.ndarray:
-    """All is legal where the source kept no masks."""
+def _encode_masks(episode: Episode, codec: Actions) -> np.ndarray:
+    """The episode's action masks. If it has none, every action counts as legal."""
     rows = len(episode) + episode.has_final
     if MASK not in episode.observations:
         return np.ones((rows, codec.mask_size), bool)
     return codec.as_masks(episode.observations[MASK], rows)
 
 
-def _chosen(episode: Episode, codec: Actions) -> np.ndarray:
+def _encode_actions(episode: Episode, codec: Actions) -> np.ndarray:
     if (actions := episode.actions) is None:
         raise ValueError("it has no actions. Give them, or use GAIL with GAILConfig(observations_only=True).")
     if isinstance(actions, tuple) and len(actions) == len(episode) and not isinstance(codec.space, spaces.Tuple):
-        actions = np.array(actions)  # As many steps as entries, so only the space tells that these are rows.
-    return codec.from_env(_fitted(actions, codec.space, codec.structure), (len(episode),))
+        actions = np.array(actions)  # The space is no Tuple, so the tuple's entries are the steps.
+    return codec.from_env(_shaped_like_space(actions, codec.space, codec.structure), (len(episode),))
 
 
-def _check_legal(chosen: np.ndarray, masks: np.ndarray, codec: Actions) -> None:
-    choices = chosen.reshape(len(chosen), -1)[:, codec.continuous_size :].astype(np.int64)
-    columns = choices + np.cumsum(codec.sizes) - codec.sizes
-    legal = np.take_along_axis(masks[: len(chosen)], columns, axis=1).all(axis=1)
+def _check_legal(actions: np.ndarray, masks: np.ndarray, codec: Actions) -> None:
+    """Refuses a discrete action that its step's mask rules out. A mask holds those of all discrete parts in a row."""
+    discrete = actions.reshape(len(actions), -1)[:, codec.continuous_size :].astype(np.int64)
+    columns = discrete + np.cumsum(codec.sizes) - codec.sizes
+    legal = np.take_along_axis(masks[: len(actions)], columns, axis=1).all(axis=1)
     if not legal.all():
         raise ValueError(f"its own mask rules out its action at step {legal.argmin()}. Check that their rows match.")
 

@@ -48,7 +48,7 @@ class _Rows:
         self.observations = self._features(roles["observation"], True)
         # A final observation's row has no action or, in a table without actions, no next observation.
         markers = roles.flat("action") or roles.flat("next_observation")
-        self.is_step = ~np.all([cells.missing(name) for name in markers] or [np.zeros(len(cells), bool)], axis=0)
+        self.is_step = self._filled(markers) if markers else np.ones(len(cells), bool)
         self.actions = self._features(roles["action"], self.is_step) if roles["action"] else None
         ends = [end for end in ("terminated", "truncated", "done") if roles[end]]
         flags = {end: cells.flags(roles[end]) for end in ends}
@@ -66,7 +66,9 @@ class _Rows:
         if not markers:  # With observations alone, an episode's last one is the final one.
             self.is_step = ~self.is_last
         self._check_summaries()
-        self._check_steps()
+        if self.times is not None and not self.is_last.all():
+            self._check_steps(self.times[self.successor] - self.times)
+        self._check_next_observations()
         self._check_ends()
 
     def _features(self, columns: Columns, needed: np.ndarray | bool) -> Any:
@@ -77,7 +79,15 @@ class _Rows:
             return self.cells.numbers(columns, needed)
         return np.concatenate([self.cells.numbers(name, needed).reshape(len(self.cells), -1) for name in columns], 1)
 
+    def _filled(self, names: list[str]) -> np.ndarray:
+        """Which rows have a number in any of these columns."""
+        filled = np.zeros(len(self.cells), bool)
+        for name in names:
+            filled |= ~self.cells.missing(name)
+        return filled
+
     def _warn(self, rows: np.ndarray, role: str, choice: str) -> None:
+        """Tells how the first of the rows, which are a mask, was read, if there is one."""
         if rows.any():
             cell = self.cells.describe(rows, self.roles.flat(role)[0])
             warnings.warn(f"In {self.roles.source}, {cell}{choice}", stacklevel=2)
@@ -156,37 +166,35 @@ class _Rows:
             labelled[-1] |= len(ids) > 1 and all(numbered[:-1]) and not numbered[-1]
             self.cells.refuse(alone & labelled, name, problem)
         if len(alone) > 3 and (alone[-1] or not name):  # With no telling label, the numbers may show it.
-            *others, last = np.hstack(
-                [leaf.reshape(len(alone), -1) * 1.0 for leaf in tf.nest.flatten(self.observations)]
-            )
-            if np.allclose(np.sum(others, axis=0), last, rtol=1e-3) and (abs(last) > np.abs(others).max(axis=0)).any():
+            leaves = [leaf.reshape(len(alone), -1) for leaf in tf.nest.flatten(self.observations)]
+            others = np.hstack([leaf[:-1] for leaf in leaves])
+            last = np.hstack([leaf[-1] for leaf in leaves]).astype(np.float64)
+            if np.allclose(others.sum(axis=0), last, rtol=1e-3) and (abs(last) > abs(others).max(axis=0)).any():
                 self._warn(np.arange(len(alone)) == len(others), "observation", f", the sum of the rest{problem}")
 
-    def _check_steps(self) -> None:
-        """Refuses an episode in which a step is repeated, is left out, or does not lead to the next one."""
-        if self.times is not None and not self.is_last.all():
-            name = self.roles["step"]
-            strides = self.times[self.successor] - self.times
-            if (repeated := ~self.is_last & (strides == 0)).any():
-                first, second = self.cells.row_numbers[[repeated.argmax(), self.successor[repeated.argmax()]]]
-                raise ValueError(
-                    f"row {first} and row {second} have the same {name!r} in one episode. Remove one, or give each "
-                    "episode an id of its own."
-                )
-            # A counter or a fixed rate shows a gap. Times at irregular intervals cannot.
-            shortest = strides[~self.is_last].min()
-            multiples = strides[~self.is_last] / shortest
-            is_counter = shortest == 1 and "step" in name.lower()
-            if np.allclose(multiples, multiples.round(), atol=0.01) and (is_counter or np.mean(multiples < 1.5) >= 0.5):
-                fix = (
-                    "Add them, or give the later rows a new episode id. If none is missing, pass step=[] to from_table."
-                )
-                self.cells.refuse(strides > 1.5 * shortest, name, f", and the steps after it are missing. {fix}")
-            elif name.lower() == "t":
-                reordered = self.successor < np.arange(len(strides))
-                self._warn(reordered, "step", ", by which the rows are sorted. If it is no time, pass step=[].")
+    def _check_steps(self, strides: np.ndarray) -> None:
+        """Refuses a step that is repeated or left out. `strides` is the time from each row to its successor."""
+        name = self.roles["step"]
+        if (repeated := ~self.is_last & (strides == 0)).any():
+            first, second = self.cells.row_numbers[[repeated.argmax(), self.successor[repeated.argmax()]]]
+            raise ValueError(
+                f"row {first} and row {second} have the same {name!r} in one episode. Remove one, or give each "
+                "episode an id of its own."
+            )
+        # A counter or a fixed rate shows a gap. Times at irregular intervals cannot.
+        shortest = strides[~self.is_last].min()
+        multiples = strides[~self.is_last] / shortest
+        is_counter = shortest == 1 and "step" in name.lower()
+        if np.allclose(multiples, multiples.round(), atol=0.01) and (is_counter or np.mean(multiples < 1.5) >= 0.5):
+            fix = "Add them, or give the later rows a new episode id. If none is missing, pass step=[] to from_table."
+            self.cells.refuse(strides > 1.5 * shortest, name, f", and the steps after it are missing. {fix}")
+        elif name.lower() == "t":  # It may be a temperature.
+            reordered = self.successor < np.arange(len(strides))
+            self._warn(reordered, "step", ", by which the rows are sorted. If it is no time, pass step=[].")
+
+    def _check_next_observations(self) -> None:
+        fix = "Mend the rows, or pass next_observation=[] to from_table."
         for name, jumps in self._jumps(self.successor).items():
-            fix = "Mend the rows, or pass next_observation=[] to from_table."
             self.cells.refuse(jumps, name, f", but the next step of its episode observes something else. {fix}")
 
     def _check_ends(self) -> None:
@@ -240,7 +248,8 @@ class _Rows:
     def _holds_resets(self, next_observations: Any) -> bool:
         """Whether each end's next observation is the following episode's first, as an env that resets itself gives."""
         envs = self.envs
-        ends, starts = [], []
+        ends = []
+        starts = []
         for rows, following in itertools.pairwise(sorted(self.groups, key=lambda rows: envs[rows[0]])):
             if self.flagged[rows[-1]] and self.is_step[rows[-1]] and envs[rows[0]] == envs[following[0]]:
                 ends.append(rows[-1])
@@ -255,8 +264,7 @@ class _Rows:
     def episodes(self) -> RawEpisodes:
         """Yields each episode, and whether it has a final observation."""
         rewards = self._rewards()
-        names = self.roles.flat("next_observation")
-        has_next = self.is_step & ~np.all([self.cells.missing(name) for name in names] or [True], axis=0)
+        has_next = self.is_step & self._filled(self.roles.flat("next_observation"))
         next_observations = self._features(self.roles["next_observation"], has_next) if has_next.any() else None
         if has_next.any() and self.actions is not None and self._holds_resets(next_observations):
             has_next[:] = False
@@ -278,6 +286,7 @@ class _Rows:
 
 
 def _successors(groups: list[np.ndarray]) -> np.ndarray:
+    """For each row, the next row of its group. A group's last row is its own successor."""
     successor = np.arange(sum(map(len, groups)))
     for rows in groups:
         successor[rows[:-1]] = rows[1:]
