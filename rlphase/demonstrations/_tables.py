@@ -227,7 +227,7 @@ class _Rows:
         if not name or self.cells.missing(name).all():
             return None
         rewards = self.cells.numbers(name, False)
-        is_earned = rewards.reshape(len(rewards), -1).any(axis=1)
+        is_earned = np.count_nonzero(rewards.reshape(len(rewards), -1), axis=1) > 0
         firsts = [rows[0] for rows in self.groups]
         starts_empty = self.cells.missing(name)[firsts].all()
         on_final = is_earned & ~self.is_step
