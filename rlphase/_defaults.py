@@ -1,40 +1,49 @@
-"""Lets an agent be built as an earlier release built it, so that its checkpoints restore."""
+"""What rlphase decides for the user when it builds an agent.
+
+A later release may decide otherwise. So a checkpoint keeps these decisions, and its agent is built again under them.
+"""
 
 import contextlib
 import contextvars
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from typing import Any, Self
 
 LATEST = 2
-"""Version 2 changed what counts as an image and its torso, the padding of stacked choices, the inputs of an
-Embedding, and the scale of actions that are bounded on one side."""
+"""Version 2 changed what counts as an image and its torso, the padding of stacked discrete observations,
+and the scale of actions that are bounded on one side."""
 
-_version = contextvars.ContextVar("version", default=LATEST)
+_in_force = contextvars.ContextVar[tuple[int, Mapping[str, Any]]]("defaults")
 
 
 class Defaults:
-    """The version of the defaults that one agent is built with.
+    """The decisions that one agent is built with.
 
     Attributes:
+        version: the version of the defaults.
         mattered: whether another version would have built the agent in another way.
+        forms: by name, the form in which each network takes its inputs, as `Form.as_data` gives it.
+        saved_forms: the forms in the checkpoint that the agent is built for. They spare the search.
     """
 
     def __init__(self) -> None:
-        self.version, self.mattered = _version.get(), False
+        self.version, self.saved_forms = _in_force.get((LATEST, {}))
+        self.mattered = False
+        self.forms: dict[str, Any] = {}
 
     def at_least(self, version: int) -> bool:
-        """Ask only where the answer changes what is stored, or what it means."""
+        """Compares the version. Ask only where the answer changes what is stored, or what it means."""
         self.mattered = True
         return self.version >= version
 
 
 @contextlib.contextmanager
-def as_of(version: int) -> Iterator[None]:
-    token = _version.set(version)
+def as_of(version: int, forms: Mapping[str, Any] | None = None) -> Iterator[None]:
+    """Agents that are built inside the block get this version of the defaults, and try these forms first."""
+    token = _in_force.set((version, forms or {}))
     try:
         yield
     finally:
-        _version.reset(token)
+        _in_force.reset(token)
 
 
 class UnlessImages(int):

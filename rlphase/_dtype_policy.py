@@ -18,6 +18,8 @@ def under_policy(name: str) -> Iterator[None]:
     if name == global_policy():
         yield
         return
+    if name not in POLICIES:
+        raise ValueError(f"{name!r:.100} is no dtype policy. It must be one of {POLICIES}.")
     before = keras.mixed_precision.global_policy()
     keras.mixed_precision.set_global_policy(name)
     try:

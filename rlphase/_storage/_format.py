@@ -1,6 +1,6 @@
-"""The keys of checkpoint format 2. They are part of the format: attributes may be renamed, but these may not.
+"""The keys of the present checkpoint format. They are part of the format: attributes may be renamed, but these may not.
 
-docs/formats.md describes them, and runs/_format_1.py maps the keys of format 1 onto them. A file is held
+docs/formats.md describes them, and checkpoints/_migrations.py brings older files up to them. A file is checked
 against these annotations before it is restored.
 """
 
@@ -33,7 +33,7 @@ class Memory(TypedDict):
 
 class Entry(TypedDict):
     kind: str
-    """A name in runs/_catalogue.py."""
+    """A name in checkpoints/_allowed.py."""
     arguments: dict[str, Description]
 
 
@@ -59,12 +59,24 @@ class Recipe(TypedDict):
 
 
 class Layer(TypedDict):
+    """A layer, or a call in a Functional model."""
+
     kind: str
     settings: dict[str, Any]
+    rank: int | None
+    """The rank of the tensors that its axes count in, if that is known."""
+
+
+class Form(TypedDict):
+    """How a network takes its inputs. The fields are those of `Form` in inputs/_input_forms.py."""
+
+    ids: list[Any]
+    keys: list[int | str | None] | None
+    embeds_first: bool
 
 
 class Architecture(TypedDict):
-    """What gives the variables their meaning, beside their shapes."""
+    """What gives the variables their meaning, apart from their shapes."""
 
     keras: int
     layers: dict[str, list[Layer]]
@@ -75,6 +87,8 @@ class Checkpoint(TypedDict):
     identity: dict[str, Any]
     defaults: list[Annotated[int, range(1, 2**31)] | None]
     """The version of the defaults that built the agent, and then its learner; None if 1 and 2 build the same."""
+    forms: list[dict[str, Form]]
+    """By network, for the agent and then for its learner. The form of a network that is absent is searched for."""
     architecture: Architecture | None
     """None in a file of format 1, as is the recipe."""
     recipe: Recipe | None

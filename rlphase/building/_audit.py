@@ -1,4 +1,4 @@
-"""Finds the faults that would otherwise spoil training in silence."""
+"""Runs a network in each phase, to find what would otherwise spoil training in silence."""
 
 import contextlib
 import dataclasses
@@ -12,8 +12,7 @@ import numpy as np
 import tensorflow as tf
 
 from rlphase import _keras_compat, _tf_internals
-from rlphase._defaults import Defaults
-from rlphase.building._form_search import fit
+from rlphase.building._form_search import find_form
 from rlphase.inputs._input_forms import ROWS, Examples
 from rlphase.networks import _scope
 from rlphase.networks._flags import describe_layer, keeps_statistics, parameters
@@ -47,11 +46,11 @@ def audit(factory: Callable[[], Any], observation_space: Any, action_space: Any 
     check_factory("factory", factory)
     with _keras_compat.seeded(0):
         try:
-            fitted = fit(factory, None, examples, Defaults())
-            faults, doubts = inspect_network(fitted.network, fitted.inputs)
+            built = find_form(factory, None, examples)
+            errors, cautions = inspect_network(built.network, built.inputs)
         except ValueError as refusal:
             return Report(("\n".join([str(refusal), *getattr(refusal, "__notes__", ())]),))
-    return Report((*faults, *fitted.doubts, *doubts))
+    return Report((*errors, *built.warnings, *cautions))
 
 
 def check_factory(name: str, factory: Any) -> None:
@@ -63,27 +62,30 @@ def check_factory(name: str, factory: Any) -> None:
 
 
 def is_noisy(network: Network, inputs: Any) -> bool:
-    return not np.array_equal(network(inputs, phase=EVAL)[0], network(inputs, phase=EXPLORE.probe())[0])
+    """Whether a network has dropout or noise, so that any of its outputs differs between EVAL and EXPLORE."""
+    plain, exploring = (tf.nest.flatten(network(inputs, phase=phase)[0]) for phase in (EVAL, EXPLORE.probe()))
+    return not all(map(np.array_equal, plain, exploring))
 
 
 def inspect_network(network: Network, inputs: Any) -> tuple[list[str], list[str]]:
-    """Builds a network and returns its faults, and its doubts: what is suspect, but trains correctly."""
+    """Returns what would make a network train wrongly, and then what only deserves a warning. Its variables stay."""
     if not has_run(network):
         network(inputs, phase=EVAL)
     with _variables_kept(network):
-        faults = [
+        errors = [
             *_legacy_layers(network, inputs),
-            *_writes(network, inputs),
+            *_writes_in_eval(network, inputs),
             *_noise_and_mixing(network, inputs),
-            *_steps(network),
+            *_custom_rnn_errors(network),
         ]
+        # One probe in TRAIN serves the remaining checks.
         before = _values(network)
         with _resizing_named(network, inputs), _graphs_noted() as graphs, _bare_calls_noted() as bare_calls:
             untracked, unreached = _gradients(network, inputs)
-        faults += untracked + _lasting_writes(network, before)
+        errors += untracked + _lasting_writes(network, before)
         if graphs:
-            faults += _layers_in_graphs(network, inputs, graphs[0])
-        return faults, unreached + _unrepeatable_noise(network, inputs) + _fixed_modes(network, graphs) + bare_calls
+            errors += _layers_in_graphs(network, inputs, graphs[0])
+        return errors, unreached + _unrepeatable_noise(network, inputs) + _fixed_modes(network, graphs) + bare_calls
 
 
 @contextlib.contextmanager
@@ -113,7 +115,7 @@ def _changed(before: list[tuple[Any, np.ndarray]]) -> list[Any]:
     return [weight for weight, value in before if _keras_compat.raw(weight).numpy().tobytes() != value.tobytes()]
 
 
-def _writes(network: Network, inputs: Any) -> list[str]:
+def _writes_in_eval(network: Network, inputs: Any) -> list[str]:
     before = _values(network)
     network(inputs, phase=PhaseContext(False, update_state=True))
     return [
@@ -132,6 +134,7 @@ def _lasting_writes(network: Network, before_probe: list[tuple[Any, np.ndarray]]
 
 
 def _legacy_layers(network: Network, inputs: Any) -> list[str]:
+    """Layers from the tf_keras package, which are no layers to Keras 3."""
     if "tf_keras" not in sys.modules:
         return []
     called = []
@@ -148,7 +151,7 @@ def _legacy_layers(network: Network, inputs: Any) -> list[str]:
     ]
 
 
-def _steps(network: Network) -> list[str]:
+def _custom_rnn_errors(network: Network) -> list[str]:
     layers = [network, *_keras_compat.sublayers(network)]
     return [fault for layer in layers if isinstance(layer, CustomRNN) for fault in layer.faults()]
 
@@ -159,7 +162,8 @@ def _resizing_named(network: Network, inputs: Any) -> Iterator[None]:
     try:
         yield
     except (ValueError, tf.errors.InvalidArgumentError) as error:
-        in_eval, in_train = _shapes(network, inputs, EVAL), _shapes(network, inputs, TRAIN.probe())
+        in_eval = _shapes(network, inputs, EVAL)
+        in_train = _shapes(network, inputs, TRAIN.probe())
         for (layer, before), (same_layer, after) in zip(in_eval, in_train):
             if layer is same_layer and before != after:
                 raise ValueError(
@@ -198,8 +202,8 @@ def _graphs_noted() -> Iterator[list[str]]:
 
 @contextlib.contextmanager
 def _bare_calls_noted() -> Iterator[list[str]]:
-    """Gives a doubt for each layer whose `call` runs without the phase. No hook of Keras' sees such a call."""
-    doubts: list[str] = []
+    """Gives a warning for each layer whose `call` runs without the phase. No hook of Keras' sees such a call."""
+    found: list[str] = []
     ran: dict[int, Any] = {}
     in_phase: set[int] = set()
 
@@ -208,15 +212,15 @@ def _bare_calls_noted() -> Iterator[list[str]]:
             ran[id(layer)] = layer
 
     if sys.getprofile() is not None:  # A profiler could not be put back.
-        yield doubts
+        yield found
         return
     sys.setprofile(note)
     try:
         with _scope.observed(lambda layer, _: in_phase.add(id(layer))):
-            yield doubts
+            yield found
     finally:
         sys.setprofile(None)
-    doubts += [
+    found += [
         f"{describe_layer(layer)} is run through its `call` method, where no phase reaches it. Write `layer(x)` in "
         "place of `layer.call(x)`."
         for key, layer in ran.items()
@@ -225,6 +229,7 @@ def _bare_calls_noted() -> Iterator[list[str]]:
 
 
 def _needs_flag(layer: Any) -> bool:
+    """Whether a layer itself acts on `training` or `phase`."""
     if not isinstance(layer, keras.layers.Layer) or isinstance(layer, Network):
         return False
     only_passes_it_on = isinstance(layer, keras.Model) and _keras_compat.is_stock(type(layer))
@@ -232,6 +237,7 @@ def _needs_flag(layer: Any) -> bool:
 
 
 def _layers_in_graphs(network: Network, inputs: Any, graph: str) -> list[str]:
+    """Dropout and BatchNorm layers that Python never calls, and that may therefore be frozen in a traced graph."""
     called: set[int] = set()
     with _scope.observed(lambda layer, _: called.add(id(layer))):
         network(inputs, phase=TRAIN.probe())
@@ -268,6 +274,7 @@ def _trace(network: Network, inputs: Any, phase: PhaseContext) -> list[tuple[Any
 
 
 def _first_difference(first: list, second: list, rows: slice) -> str | None:
+    """The name of the first layer whose outputs differ in `rows` between two traces."""
     differing = [
         layer
         for (layer, one), (_, other) in zip(first, second)
@@ -277,6 +284,7 @@ def _first_difference(first: list, second: list, rows: slice) -> str | None:
 
 
 def _noise_and_mixing(network: Network, inputs: Any) -> list[str]:
+    """In EVAL, a row's outputs must depend on that row alone: not on chance, and not on the rest of the batch."""
     first = _trace(network, inputs, EVAL)
     if layer := _first_difference(first, _trace(network, inputs, EVAL), slice(None)):
         return [f"{layer} is random in EVAL. Give its `call` a `training` argument, and draw only if that is true."]
@@ -300,7 +308,7 @@ def _unrepeatable_noise(network: Network, inputs: Any) -> list[str]:
 
 
 def _gradients(network: Network, inputs: Any) -> tuple[list[str], list[str]]:
-    """The variables that Keras does not know of, and the known ones that no gradient reaches."""
+    """Errors for the variables that Keras does not know of, and warnings for those that no gradient reaches."""
     with tf.GradientTape() as tape:
         outputs, state = network(inputs, phase=TRAIN.probe())
         if has_state(network):  # Some weights reach the outputs only through the state.

@@ -1,97 +1,38 @@
-"""Makes an agent's networks for its observations."""
+"""Builds an agent's networks from the user's factories."""
 
 import warnings
+import weakref
 from typing import Any, NamedTuple
 
 import numpy as np
 import tensorflow as tf
-from gymnasium import spaces
 
 from rlphase import _keras_compat
 from rlphase._defaults import Defaults
 from rlphase._types import Factory, Nest
 from rlphase.building._audit import check_factory, inspect_network
 from rlphase.building._default_torsos import check_pixel_ranges, default_torso
-from rlphase.building._form_search import Fitted, fit, torso_of
+from rlphase.building._form_search import Built, batch_shape, build_on, find_form, torso_of
 from rlphase.inputs._input_forms import Examples, Form
 from rlphase.inputs._preprocessor import Preprocessor
-from rlphase.networks import Network
+from rlphase.networks import Network, _scope
 from rlphase.networks._hidden import adopt_constants, constant_weights, has_hidden_layers
 from rlphase.phase import EVAL, TRAIN
 from rlphase.spaces._images import other_reading
 
-BESIDE = (None, "actions", "next_observations")
+_SECOND_INPUTS = (None, "actions", "next_observations")
+
+output_ranks: weakref.WeakKeyDictionary[Any, int] = weakref.WeakKeyDictionary()
+"""The rank of each built layer's outputs. Checkpoints need it to tell that axis -1 and axis 1 are the same."""
 
 
-class _Recipe(NamedTuple):
+class _Plan(NamedTuple):
+    """All that it takes to build one network."""
+
     name: str
     factory: Factory
     head: Factory | None
     examples: Examples
-
-
-class NetworkMaker:
-    """Builds and audits networks, and keeps how, so that it can build their targets.
-
-    Attributes:
-        sources: the network that each target follows.
-        default_torsos: the names of the networks that have today's default torso.
-    """
-
-    def __init__(self, preprocessor: Preprocessor, builder: "Builder", defaults: Defaults) -> None:
-        self._preprocessor, self._builder, self._defaults = preprocessor, builder, defaults
-        self._recipes: dict[Network, _Recipe] = {}
-        self._audited: list[tuple[tuple[Factory, str | None], Form]] = []
-        self.sources: dict[Network, Network] = {}
-        self.default_torsos: list[str] = []
-
-    def make(
-        self, name: str, torso: Factory | None, head: Factory | None, dense: Factory, beside: str | None
-    ) -> Network:
-        if beside not in BESIDE:
-            raise ValueError(f"beside must be one of {BESIDE}, got {beside!r}.")
-        examples = self._preprocessor.examples(beside)
-        if torso is None:
-            factory = self._default_torso(name, examples, dense)
-        else:
-            check_factory("torso", factory := torso)
-        use = torso or dense, beside
-        known = next((form for earlier, form in self._audited if earlier == use), None)
-        network, form, inputs, _ = self._builder.build(name, factory, head, examples, self._defaults, known)
-        self._audited.append((use, form))
-        tables = [space for space in self._preprocessor.observations.spaces if len(space.shape) > 1]
-        bounded = all(space.is_bounded() for space in tables if isinstance(space, spaces.Box))
-        check_pixel_ranges(network, inputs, bounded=bounded)
-        self._recipes[network] = _Recipe(name, factory, head, examples)
-        self._preprocessor.forms[network] = form
-        return network
-
-    def _default_torso(self, name: str, examples: Examples, dense: Factory) -> Factory:
-        observations = self._preprocessor.observations
-        images = observations.nest(observations.images)
-        if examples.has_beside:
-            images = images, images if examples.following else None
-        factory = default_torso(examples.inputs(Form()), images, dense, self._defaults)
-        if self._defaults.version >= 2:
-            for leaf in self._preprocessor.observations.leaves if not self.default_torsos else ():
-                if other := other_reading(leaf.space):
-                    warnings.warn(f"The {leaf.name} of shape {leaf.space.shape} {other}", stacklevel=5)
-            self.default_torsos.append(name)
-        return factory
-
-    def make_target(self, name: str, source: Network) -> Network:
-        if source not in self._recipes:
-            raise ValueError(f"The source of {name!r} must be a network that `add_network` gave.")
-        recipe, form = self._recipes[source], self._preprocessor.forms[source]
-        target = self._builder.build(name, recipe.factory, recipe.head, recipe.examples, self._defaults, form).network
-        copy_weights(source, target)
-        self.sources[target], self._preprocessor.forms[target] = source, form
-        if recipe.name in self.default_torsos:
-            self.default_torsos.append(name)
-        return target
-
-    def example_for(self, network: Network) -> Nest:
-        return self._recipes[network].examples.inputs(self._preprocessor.forms[network])
 
 
 class Builder:
@@ -100,44 +41,44 @@ class Builder:
     def __init__(self, generator: np.random.Generator) -> None:
         self._generator = generator
         self._owners: dict[int, str] = {}
-        self.networks: dict[str, Network] = {}
+        self._networks: list[Network] = []
 
     def seed(self) -> int:
+        """The next seed for a network or an optimizer."""
         return int(self._generator.integers(2**31))
 
-    def build(
-        self,
-        name: str,
-        factory: Factory,
-        head: Factory | None,
-        examples: Examples,
-        defaults: Defaults,
-        form: Form | None,
-    ) -> Fitted:
-        """Finds the form of a network's inputs and audits it, unless an earlier call of the factory gave `form`."""
+    def build(self, plan: _Plan, form: Form | None, *, audited: bool) -> Built:
+        """Builds a network on `form`. Unless its factory is `audited` already, that form is only tried first."""
         seed = self.seed()
 
-        def from_the_seed() -> Any:
-            _keras_compat.restart_from(seed)  # The weights do not depend on how many forms were tried.
-            return factory()
+        def factory() -> Any:
+            _keras_compat.restart_from(seed)  # So the weights do not depend on how many forms were tried.
+            return plan.factory()
 
+        errors: list[str] = []
+        cautions: list[str] = []
         with _keras_compat.seeded(seed):
-            fitted = fit(from_the_seed, head, examples, defaults, form)
-            network, inputs = fitted.network, fitted.inputs
-            faults, doubts = inspect_network(network, inputs) if form is None else ([], [])
-            if form is not None and any(map(has_hidden_layers, self.networks.values())):
-                inspect_network(network, inputs)  # A hidden layer may run in one phase alone, and is found only there.
-        if constant_weights(network) and _constants_vary(fitted, factory, seed + 1):
-            adopt_constants(network)
-        self._claim(name, network)
-        if faults:
-            raise ValueError(f"The {name} network would not train correctly:\n- " + "\n- ".join(faults))
-        for doubt in (*fitted.doubts, *doubts):
-            warnings.warn(f"In the {name} network, {doubt}", stacklevel=4)
-        self.networks[name] = network
-        return fitted
+            if form is not None and audited:
+                built = build_on(form, factory, plan.head, plan.examples)
+                if any(map(has_hidden_layers, self._networks)):
+                    # A hidden layer may run in one phase alone, and is found only by a pass in that phase.
+                    inspect_network(built.network, built.inputs)
+            else:
+                built = find_form(factory, plan.head, plan.examples, form)
+                errors, cautions = inspect_network(built.network, built.inputs)
+            with _scope.observed(_note_rank):
+                built.network(built.inputs, phase=EVAL)
+        if constant_weights(built.network) and _constants_vary(built, plan.factory, seed + 1):
+            adopt_constants(built.network)
+        self._claim_weights(plan.name, built.network)
+        if errors:
+            raise ValueError(f"The {plan.name} network would not train correctly:\n- " + "\n- ".join(errors))
+        for caution in (*built.warnings, *cautions):
+            warnings.warn(f"In the {plan.name} network, {caution}", stacklevel=4)
+        self._networks.append(built.network)
+        return built
 
-    def _claim(self, name: str, network: Network) -> None:
+    def _claim_weights(self, name: str, network: Network) -> None:
         for weight in network.weights:
             owner = self._owners.setdefault(id(weight), name)
             if owner != name:
@@ -148,6 +89,90 @@ class Builder:
                 )
 
 
+def _note_rank(layer: Any, outputs: Any) -> None:
+    if tf.is_tensor(outputs):
+        output_ranks[layer] = outputs.shape.rank
+
+
+def _constants_vary(built: Built, factory: Factory, seed: int) -> bool:
+    """Whether the frozen layers hidden in a network are drawn at random, so that they must be copied and saved."""
+    with _keras_compat.seeded(seed):
+        other = torso_of(factory(), built.form)
+        other(built.inputs, phase=TRAIN.probe())
+    pairs = zip(constant_weights(built.network), constant_weights(other))
+    return not all(np.array_equal(one.numpy(), another.numpy()) for one, another in pairs)
+
+
+class NetworkMaker:
+    """Builds the networks for an agent's spaces, and remembers how, so that it can build their targets.
+
+    Attributes:
+        sources: the network that each target follows.
+        default_torsos: the names of the networks that have today's default torso.
+    """
+
+    def __init__(self, preprocessor: Preprocessor, builder: Builder, defaults: Defaults) -> None:
+        self._preprocessor = preprocessor
+        self._builder = builder
+        self._defaults = defaults
+        self._plans: dict[Network, _Plan] = {}
+        self._audited: list[tuple[tuple[Factory, str | None], Form]] = []
+        self.sources: dict[Network, Network] = {}
+        self.default_torsos: list[str] = []
+
+    def make(
+        self, name: str, torso: Factory | None, head: Factory | None, dense: Factory, beside: str | None
+    ) -> Network:
+        """A new network. The arguments are those of `Agent.add_network`."""
+        if beside not in _SECOND_INPUTS:
+            raise ValueError(f"beside must be one of {_SECOND_INPUTS}, got {beside!r}.")
+        if torso is not None:
+            check_factory("torso", torso)
+        examples = self._preprocessor.examples(beside)
+        plan = _Plan(name, torso or self._default_torso(name, examples, dense), head, examples)
+
+        # A factory that serves two networks in the same way, such as twin critics, is searched and audited once.
+        use = (torso or dense, beside)
+        form = next((form for earlier, form in self._audited if earlier == use), None)
+        audited = form is not None
+        if not audited and name in self._defaults.saved_forms:
+            form = Form.from_data(self._defaults.saved_forms[name])
+        built = self._builder.build(plan, form, audited=audited)
+        check_pixel_ranges(built.network, built.inputs, self._preprocessor.observations)
+
+        self._audited.append((use, built.form))
+        self._plans[built.network] = plan
+        self._preprocessor.forms[built.network] = built.form
+        self._defaults.forms[name] = built.form.as_data()
+        return built.network
+
+    def _default_torso(self, name: str, examples: Examples, dense: Factory) -> Factory:
+        if self._defaults.version >= 2:
+            for leaf in () if self.default_torsos else examples.observations.leaves:
+                if other := other_reading(leaf.space):
+                    warnings.warn(f"The {leaf.name} of shape {leaf.space.shape} {other}", stacklevel=5)
+            self.default_torsos.append(name)
+        return default_torso(examples, dense, self._defaults)
+
+    def make_target(self, name: str, source: Network) -> Network:
+        """A copy of a network, from a second call of its factories."""
+        if source not in self._plans:
+            raise ValueError(f"The source of {name!r} must be a network that `add_network` gave.")
+        plan = self._plans[source]
+        form = self._preprocessor.forms[source]
+        target = self._builder.build(plan._replace(name=name), form, audited=True).network
+        copy_weights(source, target)
+        self.sources[target] = source
+        self._preprocessor.forms[target] = form
+        if plan.name in self.default_torsos:
+            self.default_torsos.append(name)
+        return target
+
+    def example_for(self, network: Network) -> Nest:
+        """A batch of plausible inputs for a network."""
+        return self._plans[network].examples.inputs(self._preprocessor.forms[network])
+
+
 def copy_weights(source: Network, target: Network) -> None:
     shapes, expected = ([tuple(weight.shape) for weight in net.weights] for net in (target, source))
     if shapes != expected:
@@ -156,15 +181,6 @@ def copy_weights(source: Network, target: Network) -> None:
             "architecture each time it is called."
         )
     target.set_weights(source.get_weights())
-
-
-def _constants_vary(fitted: Fitted, factory: Factory, seed: int) -> bool:
-    """Whether the frozen layers hidden in a network are drawn at random, so that they must be copied and saved."""
-    with _keras_compat.seeded(seed):
-        other = torso_of(factory(), fitted.form)
-        other(fitted.inputs, phase=TRAIN.probe())
-    pairs = zip(constant_weights(fitted.network), constant_weights(other))
-    return not all(np.array_equal(one.numpy(), another.numpy()) for one, another in pairs)
 
 
 def choose_factory(**given: Factory | None) -> Factory | None:
@@ -179,12 +195,12 @@ def choose_factory(**given: Factory | None) -> Factory | None:
 
 
 def check_outputs(network: Network, inputs: Any, shapes: list[tuple[int, ...]], *, logits: bool) -> None:
-    """Holds a user's whole network to one of the shapes that the agent can use, after the batch axis."""
+    """Requires a user's whole network to give one of `shapes` after the batch axis, and perhaps to give logits."""
     outputs, _ = network(inputs, phase=EVAL)
     if not tf.is_tensor(outputs) or tuple(outputs.shape[1:]) not in shapes:
-        found = tf.nest.map_structure(lambda x: f"[B{''.join(f', {n}' for n in x.shape[1:])}]", outputs)
+        found = tf.nest.map_structure(lambda x: batch_shape(x.shape[1:]), outputs)
         raise ValueError(
-            f"network= must give outputs of shape [B{''.join(f', {n}' for n in shapes[0])}], but gives {found}. "
+            f"network= must give outputs of shape {batch_shape(shapes[0])}, but gives {found}. "
             "Change its last layer, or pass it as torso=, and the agent appends the right head."
         )
     if logits and (squash := _last_operation(network, inputs)) in ("Sigmoid", "Softmax"):
@@ -192,6 +208,7 @@ def check_outputs(network: Network, inputs: Any, shapes: list[tuple[int, ...]], 
 
 
 def _last_operation(network: Network, inputs: Any) -> str:
+    """The type of the last TensorFlow op of a pass that changes any value."""
     try:
         trace = tf.function(lambda: network(inputs, phase=EVAL)[0], autograph=False).get_concrete_function()
     except (TypeError, AttributeError, NotImplementedError):  # It runs only eagerly.

@@ -97,13 +97,14 @@ _HOMES = {
 
 
 def _member(home: str, name: str) -> Any:
-    """None if this stack has no such thing. Addons is imported only by those who use it."""
+    """A class or function, or None if the installed libraries lack it. This never imports Addons."""
     if home in _HOMES:
         return getattr(_HOMES[home], name, None)
     return getattr(getattr(sys.modules.get("tensorflow_addons"), home.removeprefix("addons."), None), name, None)
 
 
 def name_of_class(kind: type) -> str | None:
+    """The name that a file has for a class, or None if it is not listed."""
     homes = (home for home, names in _CLASSES.items() if kind.__name__ in names)
     return next((f"{home}.{kind.__name__}" for home in homes if _member(home, kind.__name__) is kind), None)
 
@@ -122,6 +123,7 @@ def find_function(name: str) -> Any:
 
 
 def _find(full_name: str, lists: dict[str, tuple[str, ...]]) -> Any:
+    """The listed class or function of a name. Any other name is refused."""
     home, _, name = full_name.rpartition(".")
     if name not in lists.get(home, ()):
         raise Refusal(

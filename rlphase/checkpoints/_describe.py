@@ -1,4 +1,7 @@
-"""Describes values as data, from which `_building` makes them again."""
+"""Describes values as plain data, from which `rebuild` makes them again.
+
+A description holds live objects' arguments, and never Keras' serialised forms, which name modules to import.
+"""
 
 import dataclasses
 import functools
@@ -17,7 +20,6 @@ from rlphase._defaults import UnlessImages
 from rlphase._dtype_policy import POLICIES
 from rlphase._storage import _format
 from rlphase.checkpoints._allowed import OPERATIONS, name_of_class, name_of_function
-from rlphase.checkpoints._limits import DEEPEST
 from rlphase.networks import Network, unwrap
 from rlphase.networks._blocks import MLP, NestMap
 from rlphase.networks._convolutional import NatureCNN
@@ -25,39 +27,51 @@ from rlphase.optimizers import Optimizer
 from rlphase.optimizers._gradient import Gradient, wrapped_by
 
 _AUTOMATIC_NAMES = ("model", "input", "inputlayer", "kerastensor")
+_BY_OTHER_MEANS = ("batch_input_shape", "query_shape", "key_shape", "value_shape")
+"""Keras 2 puts these input shapes in a config. The first call gives them again."""
+
+
+def describe(value: Any, *, sequential_inputs: bool = True) -> _format.Description:
+    """Plain data for a number, a nest, a space, phases, a schedule, an optimizer, a layer, a model or a list of layers.
+
+    It holds only JSON's types and arrays. docs/formats.md specifies it. Describe a config setting by setting.
+
+    Args:
+        value: what to describe.
+        sequential_inputs: whether to keep the input shape of a Sequential model, which may come from its first call.
+
+    Raises:
+        Undescribable: if the value holds a class or function that `_allowed` does not list.
+    """
+    return _Describer(sequential_inputs).describe(value)
 
 
 class Undescribable(Exception):
-    """Its text names the thing that no list has."""
+    """Its text names the thing that cannot be described."""
+
+
+class Call(NamedTuple):
+    """One use of a layer or a Keras 3 operation in a Functional model, on symbolic tensors."""
+
+    operation: Any
+    args: tuple[Any, ...]
+    kwargs: dict[str, Any]
+    outputs: list[Any]
 
 
 def entry(kind: str, /, **arguments: _format.Description) -> _format.Entry:
     return {"kind": kind, "arguments": arguments}
 
 
-class Describer:
-    """Describes one value. A layer that occurs again in it is described by its number.
+class _Describer:
+    """Describes one value. A layer or a symbolic tensor that occurs again in it goes by its number."""
 
-    Args:
-        sequential_inputs: whether to keep the input shape of a Sequential model, which may come from its first call.
-    """
-
-    def __init__(self, *, sequential_inputs: bool = True) -> None:
+    def __init__(self, sequential_inputs: bool) -> None:
         self._sequential_inputs = sequential_inputs
         self._layers: dict[int, int] = {}
         self._tensors: dict[int, int] = {}
-        self._depth = 0
 
     def describe(self, value: Any) -> _format.Description:
-        self._depth += 1
-        try:
-            if self._depth > DEEPEST // 2:  # A value takes at most two levels of a description.
-                raise Undescribable("a nest that is too deep")
-            return self._describe(value)
-        finally:
-            self._depth -= 1
-
-    def _describe(self, value: Any) -> _format.Description:
         if value is None or type(value) in (bool, int, float, str):
             return value
         if isinstance(value, np.ndarray | np.generic) and value.dtype.kind in "biuf":
@@ -65,9 +79,9 @@ class Describer:
         if isinstance(value, list):
             return [self.describe(each) for each in value]
         if isinstance(value, tuple | tf.TensorShape) and not hasattr(value, "_fields"):
-            return entry("tuple", entries=[self.describe(each) for each in value])
+            return entry("tuple", entries=self.describe(list(value)))
         if isinstance(value, dict):
-            return entry("dict", keys=[self.describe(key) for key in value], values=self._describe([*value.values()]))
+            return entry("dict", keys=self.describe(list(value)), values=self.describe([*value.values()]))
         if isinstance(value, slice):
             return entry("slice", entries=self.describe([value.start, value.stop, value.step]))
         if value is Ellipsis:
@@ -109,27 +123,30 @@ class Describer:
             declared = _input(inputs[0]) | {"name": None}
             if not any(getattr(layer, "stateful", False) for layer in layers):
                 declared["batch_size"] = None  # It may be that of the first call.
-        return entry("Sequential", input=declared, layers=self._describe(layers), **_model_arguments(model))
+        return entry("Sequential", input=declared, layers=self.describe(layers), **_model_arguments(model))
 
     def _functional(self, model: Any) -> _format.Entry:
-        outer, self._tensors = self._tensors, {id(tensor): index for index, tensor in enumerate(model.inputs)}
-        calls, count = [], len(self._tensors)
+        outer_tensors = self._tensors
+        self._tensors = {id(tensor): index for index, tensor in enumerate(model.inputs)}
+        count = len(self._tensors)
+        calls = []
         for call in calls_in(model):
             calls.append(self._call(call))
             self._tensors |= {id(tensor): count + index for index, tensor in enumerate(call.outputs)}
             count += len(call.outputs)
         ends = {"inputs": self.describe(model.input), "outputs": self.describe(model.output)}
-        self._tensors = outer
+        self._tensors = outer_tensors
         declared = [_input(tensor) for tensor in model.inputs]
         return entry("Functional", declared=declared, calls=calls, **ends, **_model_arguments(model))
 
-    def _call(self, call: "Call") -> dict[str, Any]:
-        operation, kwargs, name = call.operation, dict(call.kwargs), type(call.operation).__name__
-        if isinstance(operation, keras.layers.Layer):
-            called = self.describe(operation)
-        elif _keras_compat.is_stock(type(operation)) and name in OPERATIONS:
+    def _call(self, call: Call) -> dict[str, Any]:
+        name = type(call.operation).__name__
+        kwargs = dict(call.kwargs)
+        if isinstance(call.operation, keras.layers.Layer):
+            called = self.describe(call.operation)
+        elif _keras_compat.is_stock(type(call.operation)) and name in OPERATIONS:
             called = name
-            kwargs |= {key: value for key, value in operation.get_config().items() if key != "name"}
+            kwargs |= {key: value for key, value in call.operation.get_config().items() if key != "name"}
         else:
             raise Undescribable(name)
         return {"called": called, "args": self.describe(list(call.args)), "kwargs": self.describe(kwargs)}
@@ -152,8 +169,11 @@ def _chosen_name(thing: Any) -> str | None:
 
 
 def _whole_arguments(layer: Any) -> dict[str, Any]:
-    """A layer's arguments, if they and its weights are all that it is."""
-    arguments, kind = layer_arguments(layer), type(layer).__name__
+    """A layer's arguments. It is refused unless they and its weights are all that it is."""
+    kind = type(layer).__name__
+    arguments = layer_arguments(layer)
+    if kind != "NestMap" and holds_dict(list(arguments.values())):
+        raise Undescribable(f"{kind} with a dict among its settings")
     if arguments["dtype"] not in POLICIES:
         raise Undescribable(f"{kind} with dtype {arguments['dtype']}")
     if kind == "Normalization" and arguments["mean"] is None:  # It computes with copies that `adapt` made.
@@ -166,7 +186,7 @@ def _whole_arguments(layer: Any) -> dict[str, Any]:
 
 
 def _arguments(value: Any) -> dict[str, Any]:
-    """For an instance of a listed class that is no layer."""
+    """The arguments of an instance of a listed class that is no layer."""
     if isinstance(value, spaces.Space):
         return _space_arguments(value)
     if isinstance(value, UnlessImages):
@@ -174,9 +194,9 @@ def _arguments(value: Any) -> dict[str, Any]:
     if dataclasses.is_dataclass(value):
         return dict(vars(value))
     if isinstance(value, Optimizer):
-        return optimizer_arguments(value)
-    arguments = optimizer_arguments(value) if isinstance(value, _keras_compat.OPTIMIZER_TYPES) else value.get_config()
-    return _without_defaults(type(value), arguments)
+        return _own_optimizer_arguments(value)
+    is_optimizer = isinstance(value, _keras_compat.OPTIMIZER_TYPES)
+    return _without_defaults(type(value), _keras_optimizer_arguments(value) if is_optimizer else value.get_config())
 
 
 def _space_arguments(space: Any) -> dict[str, Any]:
@@ -197,32 +217,33 @@ def _space_arguments(space: Any) -> dict[str, Any]:
 
 
 def _without_defaults(kind: Any, arguments: dict[str, Any]) -> dict[str, Any]:
-    """So that a Keras which lacks a newer setting can still build the object."""
+    """Leaves out the arguments that are at their defaults, so that a Keras which lacks one can build the object."""
 
     def is_default(name: str, value: Any) -> bool:
-        default = _defaults_of(kind).get(name)
+        default = constructor_defaults(kind).get(name)
         return type(value) is type(default) and isinstance(value, bool | int | float | str | None) and value == default
 
     return {name: value for name, value in arguments.items() if not is_default(name, value)}
 
 
 @functools.cache
-def _defaults_of(kind: type) -> dict[str, Any]:
-    constructors = [vars(base)["__init__"] for base in reversed(kind.__mro__[:-1]) if "__init__" in vars(base)]
-    return {name: each.default for init in constructors for name, each in inspect.signature(init).parameters.items()}
+def constructor_defaults(kind: Any) -> dict[str, Any]:
+    """The default of each parameter of a function, or of the constructors of a class and its bases."""
+    functions = [kind]
+    if isinstance(kind, type):
+        functions = [vars(base)["__init__"] for base in reversed(kind.__mro__[:-1]) if "__init__" in vars(base)]
+    return {name: each.default for one in functions for name, each in inspect.signature(one).parameters.items()}
 
 
-class Call(NamedTuple):
-    """One use of a layer or a Keras 3 operation in a Functional model, on symbolic tensors."""
+def holds_dict(value: Any) -> bool:
+    return isinstance(value, dict) or (isinstance(value, list | tuple) and any(map(holds_dict, value)))
 
-    operation: Any
-    args: tuple[Any, ...]
-    kwargs: dict[str, Any]
-    outputs: list[Any]
+
+# Reading the arguments back from layers and models.
 
 
 def layer_arguments(layer: Any) -> dict[str, Any]:
-    """For a stock layer or one of rlphase's blocks. Initializers and seeds are left out: saved values replace them."""
+    """The arguments of a stock layer or one of rlphase's blocks, less initializers and seeds, which a file replaces."""
     common = {"name": layer.name, "trainable": layer.trainable, "dtype": layer.dtype_policy.name}
     if isinstance(layer, MLP):
         return _mlp_arguments(layer) | common
@@ -234,19 +255,27 @@ def layer_arguments(layer: Any) -> dict[str, Any]:
         return {"branches": dict(zip(layer._keys, map(unwrap, layer.parts)))} | common
     with warnings.catch_warnings(action="ignore"):  # Keras warns of the lambdas that it serialises.
         config = layer.get_config()
-    kept = {key: value for key, value in config.items() if key not in common and not _is_for_first_values(key)}
-    return {key: _live(layer, key, value) for key, value in kept.items()} | common
+    for name in inspect.signature(type(layer).__init__).parameters.keys() - config.keys():
+        if isinstance(value := vars(layer).get(name), int | float | tuple):  # Keras 3.7 forgets ELU's alpha, for one.
+            config[name] = value
+    kept = [key for key in sorted(config) if key not in (*common, "seed") and not key.endswith("initializer")]
+    return portable({key: _live(layer, key, config[key]) for key in kept}) | common
 
 
-def _is_for_first_values(key: str) -> bool:
-    return key == "seed" or key.endswith("initializer")
+def portable(arguments: dict[str, Any]) -> dict[str, Any]:
+    """Arguments in the spelling that every version of Keras takes."""
+    arguments = {name: value for name, value in arguments.items() if name not in _BY_OTHER_MEANS}
+    if isinstance(axis := arguments.get("axis"), list | tuple) and len(axis) == 1:
+        arguments["axis"] = axis[0]
+    return arguments
 
 
 def _mlp_arguments(mlp: MLP) -> dict[str, Any]:
     def of_kind(kind: type) -> list[Any]:
         return [layer for layer in mlp.stack if isinstance(layer, kind)]
 
-    activations, dropouts = of_kind(keras.layers.Activation), of_kind(keras.layers.Dropout)
+    activations = of_kind(keras.layers.Activation)
+    dropouts = of_kind(keras.layers.Dropout)
     return {
         "units": [layer.units for layer in of_kind(keras.layers.Dense)],
         "activation": activations[0].activation if activations else None,
@@ -261,7 +290,7 @@ def _live(layer: Any, key: str, value: Any) -> Any:
         return value
     if key == "layer" and isinstance(layer, keras.layers.Bidirectional):
         return layer.forward_layer
-    return getattr(layer, key) if hasattr(layer, key) else getattr(layer, f"_{key}")
+    return getattr(layer, key, getattr(layer, f"_{key}", value))
 
 
 def is_functional(layer: Any) -> bool:
@@ -273,7 +302,7 @@ def is_symbolic(value: Any) -> bool:
 
 
 def calls_in(model: Any) -> list[Call]:
-    """In an order in which each finds its inputs."""
+    """The calls of a Functional model, in an order in which each comes after those that make its inputs."""
     levels = model._nodes_by_depth
     nodes = [node for depth in sorted(levels, reverse=True) for node in levels[depth] if not node.is_input]
     if _keras_compat.KERAS_3:
@@ -281,12 +310,10 @@ def calls_in(model: Any) -> list[Call]:
     return [Call(node.layer, node.call_args, node.call_kwargs, tf.nest.flatten(node.outputs)) for node in nodes]
 
 
-def optimizer_arguments(optimizer: Any) -> dict[str, Any]:
-    """For one of rlphase's own classes or a stock one of Keras'. It raises if they would not be the whole truth."""
-    return _own_arguments(optimizer) if isinstance(optimizer, Optimizer) else _keras_arguments(optimizer)
+# Reading the arguments back from optimizers, with their settings as they are now.
 
 
-def _own_arguments(optimizer: Any) -> dict[str, Any]:
+def _own_optimizer_arguments(optimizer: Any) -> dict[str, Any]:
     """A constructor takes the optimizers that it wraps first, and keeps each other argument as `_<name>`."""
     names = list(inspect.signature(type(optimizer)).parameters)
     inner = [optimizer._keras] if isinstance(optimizer, Gradient) else optimizer._inner()
@@ -297,12 +324,12 @@ def _own_arguments(optimizer: Any) -> dict[str, Any]:
     return dict(zip(names, inner)) | settings
 
 
-def _keras_arguments(optimizer: Any) -> dict[str, Any]:
+def _keras_optimizer_arguments(optimizer: Any) -> dict[str, Any]:
     attributes = vars(optimizer)
     excludes = any(value for name, value in attributes.items() if name.startswith("_exclude_from_weight_decay"))
     if excludes or attributes.get("gradient_transformers"):
         raise ValueError("Keras leaves exclusions from weight decay and gradient transformers out of a config.")
-    arguments = dict(optimizer.get_config())
+    arguments = {key: value for key, value in optimizer.get_config().items() if key != "name"}
     if (inner := wrapped_by(optimizer)) is not None:
         arguments["optimizer"] = inner
     elif callable(rate := _keras_compat.learning_rate_setting(optimizer)):

@@ -1,5 +1,8 @@
-"""Writing and reading all that an agent is."""
+"""Writes an agent to a checkpoint, and reads a checkpoint of any format version."""
 
+import dataclasses
+import inspect
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -7,38 +10,103 @@ import numpy as np
 from rlphase import _defaults
 from rlphase._storage import _archive, _format
 from rlphase._storage._schema import Refusal, check_schema, errors_naming
-from rlphase.checkpoints import _migrations
-from rlphase.checkpoints._recipe import recipe
-from rlphase.checkpoints._registry import Registry
+from rlphase.checkpoints._describe import Undescribable, describe, entry
+from rlphase.checkpoints._migrations import VERSION, migrate
+from rlphase.checkpoints._registry import Construction, Registry
+from rlphase.demonstrations._demonstrations import Demonstrations, LeftOut, episode_fields
 
-_KIND, _VERSION = "checkpoint", 2
+_KIND = "checkpoint"
 
 
 def save(registry: Registry, path: _archive.PathLike, *, memory: bool, run: dict[str, Any] | None = None) -> None:
+    """Writes a checkpoint. With `memory`, it holds the buffer's steps and the demonstrations."""
     buffer = registry.buffer
-    defaults = [each.defaults for _, each in registry.with_learner()][::-1]
+    defaults = [each.defaults for each in (registry, registry.learner) if each is not None]
     checkpoint: _format.Checkpoint = {
         "identity": registry.all_identity(),
         "defaults": [each.version if each.mattered else None for each in defaults],
+        "forms": [each.forms for each in defaults],
         "architecture": registry.architecture(),
-        "recipe": recipe(registry, memory=memory),
+        "recipe": _recipe(registry, memory),
         "variables": {name: [np.asarray(v.numpy()) for v in group] for name, group in registry.all_variables().items()},
         "parts": {name: part.snapshot() for name, part in registry.all_parts().items()},
         "memory": {"layout": buffer.layout(), "content": buffer.contents()} if memory and buffer else None,
         "run": run,
     }
-    _archive.write(path, _KIND, _VERSION, checkpoint)
+    _archive.write(path, _KIND, VERSION, checkpoint)
 
 
 def read(path: _archive.PathLike) -> _format.Checkpoint:
     """A checkpoint of any version, in the present format."""
-    version, content = _archive.read_with_version(path, _KIND, _VERSION)
+    version, content = _archive.read_with_version(path, _KIND, VERSION)
     with errors_naming(path):
-        checkpoint = _migrations.migrate(content) if version == 1 else content
+        checkpoint = migrate(content, version)
         check_schema(checkpoint, _format.Checkpoint, "its content")
-        if version > 1:
+        if version > 1:  # Only format 1 may lack these.
             check_schema(checkpoint["architecture"], _format.Architecture, "its architecture")
             check_schema(checkpoint["recipe"], _format.Recipe, "its recipe")
         if any(each > _defaults.LATEST for each in checkpoint["defaults"] if each is not None):
             raise Refusal("was built with the defaults of a newer rlphase. Upgrade rlphase.")
     return checkpoint
+
+
+def _recipe(registry: Registry, memory: bool) -> _format.Recipe:
+    """The call that built an agent, for `load`. It never fails: what cannot be described is noted as unknown."""
+    construction = registry.construction
+    is_stock = construction.agent_class.__module__.startswith("rlphase.")
+    positional, named = _by_name(construction)
+    if is_stock:  # Spelled out, so that no later default changes them.
+        named |= {"config": named.get("config") or construction.config_class(), "seed": registry.randomness.seed}
+
+    def argument(value: Any) -> _format.Description:
+        return _argument(value, registry, memory)
+
+    return {
+        "agent": construction.agent_class.__name__,
+        "is_stock": is_stock,
+        "dtype_policy": construction.dtype_policy,
+        "positional": [_or_unknown(argument, value) for value in positional],
+        "arguments": {name: _or_unknown(argument, named[name]) for name in sorted(named)},
+    }
+
+
+def _by_name(construction: Construction) -> tuple[tuple[Any, ...], dict[str, Any]]:
+    """The arguments that have no name, since the constructor takes `*args`; and the others by name."""
+    agent_class: Any = construction.agent_class
+    _, *parameters = inspect.signature(agent_class.__init__).parameters.values()
+    leading = parameters[: len(construction.args)]
+    if len(leading) < len(construction.args) or any(each.kind != each.POSITIONAL_OR_KEYWORD for each in leading):
+        return construction.args, dict(construction.kwargs)
+    return (), {each.name: value for each, value in zip(leading, construction.args)} | construction.kwargs
+
+
+def _or_unknown(describer: Callable[[Any], _format.Description], value: Any) -> _format.Description:
+    try:
+        return describer(value)
+    except Undescribable as error:
+        return entry("unknown", what=str(error))
+    except Exception:  # A `get_config` may raise anything.
+        return entry("unknown", what=type(value).__name__)
+
+
+def _argument(value: Any, registry: Registry, memory: bool) -> _format.Description:
+    """`describe`, and the kinds that can only be a whole argument of an agent."""
+    if registry.learner is not None and getattr(value, "registry", None) is registry.learner:
+        return entry("learner", recipe=_recipe(registry.learner, memory))
+    if isinstance(value, Demonstrations):
+        is_kept = memory and not isinstance(value, LeftOut)
+        return entry("demonstrations", episodes=describe(episode_fields(value)) if is_kept else None)
+    if dataclasses.is_dataclass(value) and type(value) is registry.construction.config_class:
+        names = [field.name for field in dataclasses.fields(value) if field.init]
+        return entry("config", **{name: _or_unknown(describe, getattr(value, name)) for name in names})
+    made = [registry.networks[name] for name, factory in registry.factories.items() if factory is value]
+    return _factory(made) if made and value is not None else describe(value)
+
+
+def _factory(networks: list[Any]) -> _format.Entry:
+    """Describes a factory by the networks that it made. Calling it once more could be slow, or have effects."""
+    for sequential_inputs in (True, False):
+        first, *others = (describe(each, sequential_inputs=sequential_inputs) for each in networks)
+        if all(other == first for other in others):
+            return entry("factory", makes=first)
+    raise Undescribable("factory that makes different networks")

@@ -1,4 +1,8 @@
-"""Reads checkpoint format 1 as format 2. Every key of format 1 that has changed since is spelled out here."""
+"""Brings a checkpoint of an older format up to the present one, a version at a time.
+
+A change of the format goes into the step to the next release's version, below. Once that version is released, the
+next change needs a new step in `_STEPS`. All other code sees only the present format.
+"""
 
 from typing import Any
 
@@ -6,6 +10,39 @@ import numpy as np
 
 from rlphase._storage import _format
 from rlphase.checkpoints._registry import LEARNERS
+from rlphase.inputs._input_forms import Form
+
+
+def migrate(content: Any, version: int) -> _format.Checkpoint:
+    """The content of a checkpoint of `version`, as the present version would have it."""
+    for step in _STEPS[version - 1 :]:
+        content = step(content)
+    return content
+
+
+# From format 2 (release 0.2) to format 3.
+
+
+def _from_2_to_3(content: dict[str, Any]) -> dict[str, Any]:
+    # Format 2 has no forms, so they are searched for. But the defaults of version 1 knew only the default form.
+    default_forms = {name.removeprefix(LEARNERS): Form().as_data() for name in content["variables"]}
+    content["forms"] = [default_forms if version == 1 else {} for version in content["defaults"]]
+    if content["architecture"] is not None:
+        networks = content["architecture"]["layers"]
+        for name, layers in networks.items():
+            networks[name] = [entry for layer in layers for entry in _layer_entries(layer)]
+    return content
+
+
+def _layer_entries(layer: dict[str, Any]) -> list[_format.Layer]:
+    """Format 2 has one entry for all the calls of a Functional model, and no names for their settings."""
+    if layer["kind"] != "Functional":
+        return [{"kind": layer["kind"], "settings": layer["settings"], "rank": None}]
+    calls = layer["settings"]["wiring"]
+    return [{"kind": f"wiring of {kind}", "settings": {"unnamed": rest}, "rank": None} for kind, *rest in calls]
+
+
+# From format 1 (release 0.1) to format 2. Every key of format 1 that has changed since is spelled out here.
 
 _GAILS_OWN = {
     "discriminator": "discriminator",
@@ -14,8 +51,9 @@ _GAILS_OWN = {
 }
 
 
-def migrate(content: dict[str, Any]) -> _format.Checkpoint:
-    variables, parts = content["variables"], content["parts"]
+def _from_1_to_2(content: dict[str, Any]) -> dict[str, Any]:
+    variables = content["variables"]
+    parts = content["parts"]
     if "learner" in content["identity"]:
         variables = {_GAILS_OWN.get(name, LEARNERS + name): group for name, group in variables.items()}
         parts = _parts_of_gail(parts)
@@ -75,7 +113,8 @@ def _buffer(parts: dict[str, Any]) -> _format.ReplayBuffer | _format.RolloutBuff
 
 
 def _moments(moments: dict[str, Any]) -> _format.Moments:
-    mean, squares = np.asarray(moments["mean"]), np.asarray(moments["squares"])
+    mean = np.asarray(moments["mean"])
+    squares = np.asarray(moments["squares"])
     return {"count": moments["count"], "origin": mean, "sums": np.zeros_like(mean), "squares": squares}
 
 
@@ -116,7 +155,8 @@ def _memory(memory: dict[str, Any] | None) -> _format.Memory | None:
 def _transitions(waiting: dict[str, Any] | None) -> dict[str, Any] | None:
     if waiting is None:
         return None
-    (observations, masks), (next_observations, next_masks) = waiting["before"], waiting["after"]
+    observations, masks = waiting["before"]
+    next_observations, next_masks = waiting["after"]
     return {
         "env_ids": waiting["stream"],
         "first": waiting["first"],
@@ -141,3 +181,8 @@ def _run(run: dict[str, Any] | None) -> dict[str, Any] | None:
         "episodes": [(total, None, None) for total in run["returns"]],
         "means": [(name, count, count * mean) for count, means in run["means"] for name, mean in means.items()],
     }
+
+
+_STEPS = (_from_1_to_2, _from_2_to_3)
+VERSION = len(_STEPS) + 1
+"""The version that is written."""

@@ -2,7 +2,6 @@
 
 import contextlib
 import copy
-import itertools
 import signal
 import warnings
 from collections.abc import Container, Iterator, Mapping, Sequence
@@ -22,6 +21,7 @@ from rlphase.buffers._buffer import Buffer
 from rlphase.buffers._replay import ReplayBuffer
 from rlphase.buffers._rollout import RolloutBuffer
 from rlphase.checkpoints import _file
+from rlphase.checkpoints._fingerprint import first_difference
 from rlphase.checkpoints._registry import LEARNERS, Construction, Registry
 from rlphase.checkpoints._saved_parts import check_parts
 from rlphase.inputs._preprocessor import Spec
@@ -33,23 +33,86 @@ _SAME_OPTIMIZER = "Use the optimizer that it had, or take the weights alone with
 _EPISODES = ("position", "observer")
 """Loading these parts breaks off the episodes in progress, which cannot be undone. So they come last."""
 
+_CONSTRUCTION = "_construction"
+
 Groups = dict[str, list[tf.Variable]]
 
 
+def remember_construction(agent: object, config_class: type, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+    """Notes the call that builds an agent, so that it can be described, or made again."""
+    vars(agent)[_CONSTRUCTION] = Construction(type(agent), config_class, args, kwargs, global_policy())
+
+
+def construction_of(agent: object) -> Construction:
+    return vars(agent)[_CONSTRUCTION]
+
+
+def restore(agents: Sequence[Any], path: PathLike, *, weights_only: bool) -> None:
+    """The work of `Agent.restore`. `agents` are the agent, and then its learner if it has one."""
+    check_type("weights_only", weights_only, bool)
+    checkpoint = _file.read(path)
+    if weights_only and len(agents) == 1:
+        checkpoint = _of_the_learner(checkpoint)
+    take = _restore_weights if weights_only else _restore_all
+    with _built_as_saved(agents, checkpoint), HeldSignals(signal.SIGINT), errors_naming(path):
+        take(agents[0].registry, agents[-1].spec, checkpoint)
+
+
+@contextlib.contextmanager
+def _built_as_saved(agents: Sequence[Any], checkpoint: _format.Checkpoint) -> Iterator[None]:
+    """Builds the agents again in place, if the saved ones had other defaults or forms. An error undoes that."""
+    before = [dict(vars(agent)) for agent in agents]
+    # The forms of another kind of agent mean nothing here, and might build a huge network.
+    same_kind = _kind_of_networks(agents[0].registry).items() <= checkpoint["identity"].items()
+    try:
+        rebuilding = False  # A new learner needs a new imitator around it.
+        for agent, version, forms in reversed(list(zip(agents, checkpoint["defaults"], checkpoint["forms"]))):
+            own = agent.registry.defaults
+            rebuilding |= own.mattered and version not in (None, own.version)
+            rebuilding |= same_kind and any(forms.get(name, form) != form for name, form in own.forms.items())
+            if rebuilding:
+                call = construction_of(agent)
+                kwargs = {key: _unattached(value) for key, value in call.kwargs.items()}
+                with _defaults.as_of(version or own.version, forms), under_policy(call.dtype_policy):
+                    type(agent).__init__(agent, *map(_unattached, call.args), **kwargs)
+        yield
+    except BaseException:
+        for agent, attributes in zip(agents, before):
+            vars(agent).clear()
+            vars(agent).update(attributes)
+        raise
+
+
+def _unattached(argument: Any) -> Any:
+    return unattached(argument) if isinstance(argument, (Optimizer, *_keras_compat.OPTIMIZER_TYPES)) else argument
+
+
+def _kind_of_networks(registry: Registry) -> dict[str, Any]:
+    """The part of an agent's identity that its weights depend on."""
+    return {key: value for key, value in registry.all_identity().items() if key not in ("agent", "learner")}
+
+
 def _restore_all(registry: Registry, spec: Spec, checkpoint: _format.Checkpoint) -> None:
-    saved, variables, parts = checkpoint["variables"], registry.all_variables(), registry.all_parts()
-    architecture, optimizers = checkpoint["architecture"], registry.all_optimizers()
+    """Checks all of a checkpoint against an agent, and only then changes the agent."""
     check_same(checkpoint["identity"], registry.all_identity(), _SAME_AGENT)
+    saved = dict(checkpoint["variables"])
+    variables = registry.all_variables()
+    optimizers = registry.all_optimizers()
+    architecture = checkpoint["architecture"]
     if architecture is None:
         variables |= _in_format_1(registry, variables, saved)
+    for name in optimizers.keys() & saved.keys():
+        variables[name], saved[name] = _paired_slots(variables[name], saved[name])
     check_same(_shapes(saved, without=optimizers), _shapes(variables, without=optimizers), _SAME_AGENT)
     check_same(_shapes(saved), _shapes(variables), _SAME_OPTIMIZER)
     if architecture is not None:
         own = registry.architecture()
         _check_layers(architecture, own)
         check_same(architecture["optimizers"], own["optimizers"], _SAME_OPTIMIZER)
+    parts = registry.all_parts()
     check_parts(parts, checkpoint["parts"], spec)
-    memory, buffer = checkpoint["memory"], registry.buffer
+    memory = checkpoint["memory"]
+    buffer = registry.buffer
     contents = None if memory is None or buffer is None else buffer.fit_contents(memory["layout"], memory["content"])
     for name, optimizer in optimizers.items():
         if reason := why_inexact(optimizer, format_1=architecture is None):
@@ -59,9 +122,9 @@ def _restore_all(registry: Registry, spec: Spec, checkpoint: _format.Checkpoint)
         _assign(variables, saved)
 
 
-def restore_weights(registry: Registry, spec: Spec, checkpoint: _format.Checkpoint) -> None:
-    """Takes the networks, the variables beside them and the normalisers. The file may hold more of them."""
-    identity = {key: value for key, value in registry.all_identity().items() if key not in ("agent", "learner")}
+def _restore_weights(registry: Registry, spec: Spec, checkpoint: _format.Checkpoint) -> None:
+    """Takes the networks, the lone variables and the normalisers. The file may hold more of them."""
+    identity = _kind_of_networks(registry)
     check_same({key: checkpoint["identity"].get(key) for key in identity}, identity, _SAME_AGENT)
     optimizers = registry.all_optimizers()
     variables = {name: group for name, group in registry.all_variables().items() if name not in optimizers}
@@ -69,7 +132,9 @@ def restore_weights(registry: Registry, spec: Spec, checkpoint: _format.Checkpoi
     parts: dict[str, _format.Part] = {}
     for prefix, each in registry.with_learner():
         for name, network in each.networks.items():
-            key, count = prefix + name, len(network.weights)
+            # Leave out the seeds, which follow the weights: there may be more dropout now, or less.
+            key = prefix + name
+            count = len(network.weights)
             variables[key] = variables[key][:count]
             if key in saved and all(seed.dtype.kind in "iu" for seed in saved[key][count:]):
                 saved[key] = saved[key][:count]
@@ -87,7 +152,7 @@ def restore_weights(registry: Registry, spec: Spec, checkpoint: _format.Checkpoi
             start_from_weights(optimizer)
 
 
-def of_the_learner(checkpoint: _format.Checkpoint) -> _format.Checkpoint:
+def _of_the_learner(checkpoint: _format.Checkpoint) -> _format.Checkpoint:
     """An imitator's checkpoint with its learner's weights in place of its own. Any other stays as it is."""
     if "learner" not in checkpoint["identity"]:
         return checkpoint
@@ -95,8 +160,27 @@ def of_the_learner(checkpoint: _format.Checkpoint) -> _format.Checkpoint:
     def learners(named: Mapping[str, Any]) -> dict[str, Any]:
         return {name.removeprefix(LEARNERS): value for name, value in named.items() if name.startswith(LEARNERS)}
 
-    variables, parts = learners(checkpoint["variables"]), learners(checkpoint["parts"])
-    return {**checkpoint, "defaults": checkpoint["defaults"][1:], "variables": variables, "parts": parts}
+    return {
+        **checkpoint,
+        "defaults": checkpoint["defaults"][1:],
+        "forms": checkpoint["forms"][1:],
+        "variables": learners(checkpoint["variables"]),
+        "parts": learners(checkpoint["parts"]),
+    }
+
+
+def _paired_slots(own: list[tf.Variable], saved: list[np.ndarray]) -> tuple[list[tf.Variable], list[np.ndarray]]:
+    """An optimizer's variables and their saved values, lined up where versions of Keras list them differently."""
+    # Keras 3.7 alternates the slots of `use_ema` and of gradient accumulation. Later versions group them.
+    averages = [index for index, slot in enumerate(own) if slot.name.endswith("_average:0")]
+    sums = [index for index, slot in enumerate(own) if slot.name.endswith("_gradient_accumulator:0")]
+    for order in (averages + sums, [index for pair in zip(averages, sums) for index in pair]):
+        moved = dict(zip(sorted(order), order))
+        slots = [own[moved.get(index, index)] for index in range(len(own))]
+        if [tuple(slot.shape) for slot in slots] == [value.shape for value in saved]:
+            # They also differ in the dtype of scalars, such as Adafactor's placeholders.
+            return slots, [x if x.ndim else x.astype(slot.dtype.as_numpy_dtype) for slot, x in zip(slots, saved)]
+    return own, saved
 
 
 def _in_format_1(registry: Registry, own: Groups, saved: Mapping[str, list[Any]]) -> Groups:
@@ -120,35 +204,10 @@ def _shapes(groups: Mapping[str, list[Any]], without: Container[str] = ()) -> di
 
 def _check_layers(saved: _format.Architecture, own: _format.Architecture) -> None:
     for name, layers in own["layers"].items():
-        theirs, ours = (_comparable(each, saved["keras"] == own["keras"]) for each in (saved["layers"][name], layers))
-        for one, other in itertools.zip_longest(theirs, ours):
-            if one is None or other is None or not _agree(one, other):
-                raise mismatch(f"a layer of the {name} network", _shown(one, other), _shown(other, one), _SAME_AGENT)
-
-
-def _comparable(layers: list[_format.Layer], same_keras: bool) -> list[_format.Layer]:
-    """Keras 2 and 3 spell most settings differently, and nest other layers. Their activations agree."""
-    if same_keras:
-        return layers
-    activations = [layer["settings"].get("activation") for layer in layers]
-    return [{"kind": "Layer", "settings": {"activation": each}} for each in activations if each not in (None, "linear")]
-
-
-def _agree(one: _format.Layer, other: _format.Layer) -> bool:
-    """A setting that only one of them has came with a newer Keras."""
-    return one["kind"] == other["kind"] and not _differing(one, other)
-
-
-def _differing(one: _format.Layer, other: _format.Layer) -> dict[str, Any]:
-    theirs = other["settings"]
-    return {key: value for key, value in one["settings"].items() if key in theirs and repr(theirs[key]) != repr(value)}
-
-
-def _shown(layer: _format.Layer | None, other: _format.Layer | None) -> str | None:
-    if layer is None:
-        return None
-    settings = _differing(layer, other) if other is not None and other["kind"] == layer["kind"] else layer["settings"]
-    return f"{layer['kind']}({', '.join(f'{key}={value}' for key, value in settings.items())})"
+        if difference := first_difference(
+            saved["layers"][name], layers, same_major_keras=saved["keras"] == own["keras"]
+        ):
+            raise mismatch(f"a layer of the {name} network", *difference, _SAME_AGENT)
 
 
 def _load(parts: Mapping[str, _format.Part], saved: Mapping[str, Any], buffer: Buffer | None, contents: Any) -> None:
@@ -177,53 +236,3 @@ def _assign(variables: Groups, saved: Mapping[str, list[np.ndarray]]) -> None:
     for name, group in variables.items():
         for variable, value in zip(group, saved[name]):
             variable.assign(np.array(value))
-
-
-_CONSTRUCTION = "_construction"
-
-
-def remember_construction(agent: object, config_class: type, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
-    vars(agent)[_CONSTRUCTION] = Construction(type(agent), config_class, args, kwargs, global_policy())
-
-
-def construction_of(agent: object) -> Construction:
-    return vars(agent)[_CONSTRUCTION]
-
-
-def restore(agents: Sequence[Any], path: PathLike, *, weights_only: bool) -> None:
-    """Takes an agent, and then its learner if it has one."""
-    check_type("weights_only", weights_only, bool)
-    checkpoint = _file.read(path)
-    if weights_only and len(agents) == 1:
-        checkpoint = of_the_learner(checkpoint)
-    take = restore_weights if weights_only else _restore_all
-    with _built_as_of(agents, checkpoint["defaults"]):
-        spec = agents[-1].spec
-        with HeldSignals(signal.SIGINT), errors_naming(path):
-            take(agents[0].registry, spec, checkpoint)
-
-
-def _unused(argument: Any) -> Any:
-    return unattached(argument) if isinstance(argument, (Optimizer, *_keras_compat.OPTIMIZER_TYPES)) else argument
-
-
-@contextlib.contextmanager
-def _built_as_of(agents: Sequence[Any], versions: Sequence[int | None]) -> Iterator[None]:
-    """Gives each agent its version of the defaults. An error leaves them as they were."""
-    before = [dict(vars(agent)) for agent in agents]
-    try:
-        rebuilding = False
-        for agent, version in reversed(list(zip(agents, versions))):
-            own = agent.registry.defaults
-            rebuilding |= own.mattered and version not in (None, own.version)
-            if rebuilding:
-                call = construction_of(agent)
-                args, kwargs = map(_unused, call.args), {key: _unused(x) for key, x in call.kwargs.items()}
-                with _defaults.as_of(version or own.version), under_policy(call.dtype_policy):
-                    type(agent).__init__(agent, *args, **kwargs)
-        yield
-    except BaseException:
-        for agent, attributes in zip(agents, before):
-            vars(agent).clear()
-            vars(agent).update(attributes)
-        raise

@@ -74,7 +74,7 @@ class Agent(Generic[ConfigT]):
     """
 
     config: ConfigT
-    _config_class: ClassVar[type[Config]] = Config
+    config_class: ClassVar[type[Config]] = Config
     _family = 0
     _learns_from_rewards = True
 
@@ -83,11 +83,11 @@ class Agent(Generic[ConfigT]):
         for base in vars(cls).get("__orig_bases__", ()):
             for argument in typing.get_args(base):
                 if isinstance(argument, type) and issubclass(argument, Config):
-                    cls._config_class = argument
+                    cls.config_class = argument
 
     def __new__(cls, *args: Any, **kwargs: Any) -> Self:
         agent = super().__new__(cls)
-        remember_construction(agent, cls._config_class, args, kwargs)
+        remember_construction(agent, cls.config_class, args, kwargs)
         return agent
 
     def __getstate__(self) -> NoReturn:
@@ -130,7 +130,7 @@ class Agent(Generic[ConfigT]):
 
     @classmethod
     def _checked_config(cls, config: ConfigT | None) -> ConfigT:
-        kind = cls._config_class
+        kind = cls.config_class
         if config is not None and not isinstance(config, kind):
             module = "rlphase." if kind.__module__.startswith("rlphase.") else ""
             raise TypeError(f"{cls.__name__} takes config={module}{kind.__name__}(...), got {config!r}.")
@@ -566,7 +566,3 @@ class Agent(Generic[ConfigT]):
         title = f"{type(self).__name__}: {self.steps:,} steps, {self.updates:,} updates"
         default_torsos = [name for _, each in self.registry.with_learner() for name in each.default_torsos]
         print(summary(title, self.actor, self.networks, default_torsos, self.passes()))
-
-
-def config_class_of(cls: type[Agent[Any]]) -> type[Config]:
-    return cls._config_class

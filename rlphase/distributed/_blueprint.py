@@ -28,8 +28,8 @@ def build(blueprint: bytes) -> Agent[Any]:
     return _built(*pickle.loads(blueprint))
 
 
-def _recipe(registry: Registry) -> tuple[Construction, int]:
-    """The call, with the seed that was drawn for it, and the version of the defaults."""
+def _recipe(registry: Registry) -> tuple[Construction, _defaults.Defaults]:
+    """The call, with the seed that was drawn for it, and the defaults that it was built with."""
     call = registry.construction
     agent_class: Any = call.agent_class
     signature = inspect.signature(agent_class.__init__)
@@ -39,7 +39,7 @@ def _recipe(registry: Registry) -> tuple[Construction, int]:
         if bound.arguments["seed"] is None:  # A factory may make constants from it.
             bound.arguments["seed"] = registry.settings["seed"]
             call = call._replace(args=bound.args[1:], kwargs=bound.kwargs)
-    return call, registry.defaults.version
+    return call, registry.defaults
 
 
 def _substitute(part: Any) -> Any:
@@ -50,8 +50,13 @@ def _substitute(part: Any) -> Any:
     return None
 
 
-def _built(call: Construction, version: int, weights: list[np.ndarray] | None = None) -> Agent[Any]:
-    with _defaults.as_of(version), under_policy(call.dtype_policy), never_filled(), warnings.catch_warnings():
+def _built(call: Construction, defaults: _defaults.Defaults, weights: list[np.ndarray] | None = None) -> Agent[Any]:
+    with (
+        _defaults.as_of(defaults.version, defaults.forms),
+        under_policy(call.dtype_policy),
+        never_filled(),
+        warnings.catch_warnings(),
+    ):
         warnings.simplefilter("ignore")  # The learner has given them.
         agent = call.agent_class(*call.args, **call.kwargs)
     if weights is not None:

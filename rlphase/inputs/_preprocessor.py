@@ -59,7 +59,7 @@ class Preprocessor:
         return Examples(
             self.observations,
             self.actions if beside == "actions" else None,
-            following=beside == "next_observations",
+            next_observations=beside == "next_observations",
             scale=self.normalizer.scale,
             frames=self.frame_stack,
         )

@@ -76,7 +76,7 @@ def test_a_layer_whose_shape_depends_on_the_phase_is_named():
     assert "'culprit'" in report.problems[0] and "(2,) in TRAIN and (4,) in EVAL" in report.problems[0]
 
 
-def test_agents_refuse_faults_and_warn_of_doubts():
+def test_agents_refuse_what_trains_wrongly_and_warn_of_the_rest():
     with pytest.raises(ValueError, match="random in EVAL"):
         small("DQN", torso=AlwaysNoisy)
     with pytest.warns(UserWarning, match="no gradient"):

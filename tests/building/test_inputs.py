@@ -39,11 +39,11 @@ def counting(size, name="table"):
     return layers.Embedding(size, 1, embeddings_initializer=table, name=name)
 
 
-def seen_by(agent, name, observations, beside=None):
+def seen_by(agent, name, observations, second=None):
     """The outputs of a network's torso."""
     preprocessor, network = agent._preprocessor, agent.networks[name]
     leaves = [tf.constant(leaf) for leaf in preprocessor.observations.pick(observations)]
-    return network.parts[0](preprocessor.inputs(network, leaves, beside), phase=EVAL)[0].numpy().tolist()
+    return network.parts[0](preprocessor.inputs(network, leaves, second), phase=EVAL)[0].numpy().tolist()
 
 
 def dqn(space, torso, **options):
@@ -121,7 +121,7 @@ def test_a_subclassed_model_may_embed_each_entry_apart():
     ],
     ids=["hidden", "own argmax"],
 )
-def test_a_wide_choice_reaches_an_embedding_that_the_first_guess_gets_wrong(torso):
+def test_a_wide_observation_reaches_an_embedding_that_the_first_guess_gets_wrong(torso):
     assert seen_by(dqn(spaces.Discrete(2000), torso), "target", [1999, 7]) == [[1999], [7]]
 
 
@@ -195,7 +195,6 @@ def test_a_checkpoint_of_format_1_acts_as_it_did(name, tmp_path):
         agent = dqn(spaces.Discrete(3), torso, settings={"dueling": False, "normalize_observations": False})
         agent.restore(path)
         assert agent.predict(np.arange(3), phase=EVAL)[0]["q_values"] == pytest.approx(np.array(expected), abs=1e-5)
-        assert agent.registry.defaults.mattered == (name == "embedding")
         agent.save(path := tmp_path / "again")
 
 
@@ -211,7 +210,7 @@ def test_a_critic_on_a_pair_learns_bit_for_bit_as_one_on_the_joined_vector():
     assert identical(trained("unpacking"), trained("joined"))
 
 
-def test_a_critic_may_name_the_entries_of_a_dict_beside_the_action():
+def test_a_critic_may_name_the_entries_of_a_dict_and_the_action():
     def critic():
         inputs = [keras.Input((1,), name=name) for name in ("y", "torque", "x")]
         return keras.Model(inputs, layers.Concatenate()(inputs))
@@ -221,7 +220,7 @@ def test_a_critic_may_name_the_entries_of_a_dict_beside_the_action():
     assert seen_by(agent, "target_critic_2", {"x": [[1.0]], "y": [[-2.0]]}, tf.constant([[0.5]])) == [[-2, 0.5, 1]]
 
 
-def test_a_critic_may_nest_a_dict_with_ids_beside_the_action():
+def test_a_critic_may_nest_a_dict_with_ids_and_the_action():
     def critic():
         observation, action = {"word": keras.Input((), name="word")}, keras.Input((1,), name="action")
         return keras.Model([observation, action], layers.Concatenate()([counting(5)(observation["word"]), action]))

@@ -153,7 +153,7 @@ def test_another_agents_checkpoint_is_refused(saved, make, words):
 def test_newer_versions_and_other_kinds_are_refused(saved):
     with pytest.raises(ValueError, match="not a demonstrations file"):
         rlphase.Demonstrations.load(saved)
-    _archive.write(saved, "checkpoint", 3, {})
+    _archive.write(saved, "checkpoint", 99, {})
     with pytest.raises(ValueError, match="newer.*Upgrade"):
         plain().restore(saved)
 
@@ -228,7 +228,7 @@ def test_format_version_1_of_the_other_agents_opens_whole(name, tmp_path):
     agent.restore(fixture)
     agent.save(tmp_path / "again")
     migrated, again = (
-        tf.nest.flatten(_file.read(path) | dict.fromkeys(("defaults", "architecture", "recipe")))
+        tf.nest.flatten(_file.read(path) | dict.fromkeys(("defaults", "forms", "architecture", "recipe")))
         for path in (fixture, tmp_path / "again")
     )
     assert identical(migrated, again)

@@ -9,8 +9,7 @@ from gymnasium import spaces
 
 import rlphase
 from rlphase import EVAL, EXPLORE, TRAIN
-from rlphase._defaults import Defaults
-from rlphase.building._form_search import fit
+from rlphase.building._form_search import find_form
 from rlphase.inputs._input_forms import Examples
 from rlphase.spaces import Actions, Observations
 from tests.kit import TORQUE, VECTOR, compiled, everything, identical, keras_3_only, layers, values
@@ -208,11 +207,11 @@ def test_every_kind_of_model_passes_the_audit(kind):
     assert rlphase.audit(factory, VECTOR).problems == ()
 
 
-def check_dropout_obeys_the_phase(fitted, expected):
+def check_dropout_obeys_the_phase(built, expected):
     def run(phase):
-        return fitted.network(fitted.inputs, phase=phase)[0].numpy()
+        return built.network(built.inputs, phase=phase)[0].numpy()
 
-    assert fitted.doubts == ()
+    assert built.warnings == ()
     assert np.array_equal(run(EVAL), expected)
     probed, trained, explored = run(TRAIN.probe()), run(TRAIN), run(EXPLORE)
     assert np.array_equal(probed, trained)
@@ -229,13 +228,12 @@ def test_every_kind_of_model_with_an_embedding_looks_up_ids_in_each_phase(kind):
         return EMBEDDING_KINDS[kind](embedding, layers.Dropout(0.5))
 
     examples = Examples(Observations(spaces.Discrete(7, start=2)))
-    check_dropout_obeys_the_phase(fit(factory, None, examples, Defaults()), table[examples.leaves[0] - 2])
+    check_dropout_obeys_the_phase(find_form(factory, None, examples), table[examples.leaves[0] - 2])
 
 
 @pytest.mark.parametrize("kind", PAIR_KINDS)
 def test_every_kind_of_critic_gets_observation_and_action_in_each_phase(kind):
-    examples, defaults = Examples(Observations(VECTOR), Actions(TORQUE)), Defaults()
-    fitted = fit(lambda: PAIR_KINDS[kind](layers.Dropout(0.5)), None, examples, defaults)
+    examples = Examples(Observations(VECTOR), Actions(TORQUE))
+    built = find_form(lambda: PAIR_KINDS[kind](layers.Dropout(0.5)), None, examples)
     actions = np.random.default_rng(0).uniform(-1, 1, (6, 1)).astype(np.float32)
-    check_dropout_obeys_the_phase(fitted, np.concatenate([examples.leaves[0], actions], axis=1))
-    assert not defaults.mattered
+    check_dropout_obeys_the_phase(built, np.concatenate([examples.leaves[0], actions], axis=1))
