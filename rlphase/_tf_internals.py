@@ -6,7 +6,9 @@ The private names only save time. Without them an agent computes the same result
 import functools
 import pkgutil
 import threading
+import types
 import warnings
+import weakref
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any, TypeAlias
 
@@ -58,15 +60,28 @@ _EXECUTORS = {
 def direct_call(function: ConcreteFunction, *, inline: bool) -> ArrayFunction:
     """Makes a concrete function take and return NumPy arrays, and skips the checks that it would make on each call.
 
-    For a small network those checks cost more than the arithmetic.
+    For a small network those checks cost more than the arithmetic. The function runs on the device that is current
+    now, wherever it is called later.
 
     Args:
         function: takes tensors, and returns a list of tensors.
         inline: whether to run it on the calling thread, which is faster if it is a single XLA program.
     """
+    device = current_device()
     if has_fast_calls():
-        return _fast_call(function, inline=inline)
-    return lambda arrays: [np.array(result) for result in function(*map(tf.constant, arrays))]
+        return _fast_call(function, device, inline=inline)
+
+    def public_call(arrays: list[np.ndarray]) -> list[np.ndarray]:
+        with tf.device(device):
+            return [np.array(result) for result in function(*map(tf.constant, arrays))]
+
+    return public_call
+
+
+def current_device() -> str:
+    """The full name of the device on which a new variable would be placed."""
+    with tf.init_scope():
+        return str(tf.Variable(0.0, trainable=False).device)
 
 
 def variable_reader(variables: Handles) -> Reader:
@@ -86,7 +101,7 @@ def value_of(variable: tf.Variable) -> np.ndarray:
     return variable_reader([(variable.handle, variable.dtype)])()[0]
 
 
-def _fast_call(function: ConcreteFunction, *, inline: bool) -> ArrayFunction:
+def _fast_call(function: ConcreteFunction, device: str, *, inline: bool) -> ArrayFunction:
     context = _eager_context()
     context.ensure_initialized()
     function.add_to_graph()
@@ -97,10 +112,12 @@ def _fast_call(function: ConcreteFunction, *, inline: bool) -> ArrayFunction:
         *("executor_type", "SINGLE_THREADED_EXECUTOR" if inline else ""),
         *("config_proto", context.function_call_options.config_proto_serialized),
     )
+    # All that `_quick_execute` asks of the context, with the device fixed. Entering `tf.device` would be slower.
+    pinned = types.SimpleNamespace(_handle=context._handle, device_name=device, ensure_initialized=lambda: None)
 
     def call(arrays: list[np.ndarray], _keep_alive: Any = function) -> list[np.ndarray]:
         inputs = [_EagerTensor(array, None) for array in arrays]  # Naming a device would run an op for each.
-        results = _quick_execute(name, output_count, inputs + captured, attributes, context)
+        results = _quick_execute(name, output_count, inputs + captured, attributes, pinned)
         return [result._numpy().copy() for result in results or ()]
 
     return call
@@ -133,7 +150,7 @@ class OpWatch:
 
     def __init__(self) -> None:
         self.epoch = object()
-        self._watchers: set[object] = set()
+        self._watchers: weakref.WeakSet[Any] = weakref.WeakSet()
         self._lock = threading.Lock()
         self._wrappers = {name: functools.partial(self._execute, executor) for name, executor in _EXECUTORS.items()}
 
@@ -180,7 +197,7 @@ def _try_fast_calls() -> None:
     variable = tf.Variable(0.0)
     read = _fast_reader([(variable.handle, variable.dtype)])
     add = tf.function(lambda x: [variable.assign_add(x)], autograph=False).get_concrete_function(tf.TensorSpec(()))
-    fast_add = _fast_call(add, inline=True)
+    fast_add = _fast_call(add, variable.device, inline=True)
     one = tf.constant(1.0)
     writes = [lambda: variable.assign_add(one), lambda: add(one), lambda: fast_add([np.ones((), np.float32)])]
     if None in _EXECUTORS.values():

@@ -31,27 +31,19 @@ def _log_softmax(x: np.ndarray) -> np.ndarray:
 
 _PLAIN: dict[str, Function] = {
     "Abs": np.abs,
-    "Add": np.add,
     "AddN": lambda *terms: functools.reduce(np.add, terms),
     "AddV2": np.add,
-    "Cos": np.cos,
     "Elu": lambda x: np.where(x > 0, x, np.expm1(x)),
     "Equal": np.equal,
     "Exp": np.exp,
-    "Expm1": np.expm1,
-    "Floor": np.floor,
-    "FloorDiv": np.floor_divide,
-    "FloorMod": np.mod,
     "Greater": np.greater,
     "GreaterEqual": np.greater_equal,
     "Less": np.less,
     "LessEqual": np.less_equal,
     "Log": np.log,
-    "Log1p": np.log1p,
     "LogSoftmax": _log_softmax,
     "LogicalAnd": np.logical_and,
     "LogicalNot": np.logical_not,
-    "LogicalOr": np.logical_or,
     "Maximum": np.maximum,
     "Minimum": np.minimum,
     "Mul": np.multiply,
@@ -59,15 +51,11 @@ _PLAIN: dict[str, Function] = {
     "NotEqual": np.not_equal,
     "Pow": np.power,
     "RealDiv": np.divide,
-    "Reciprocal": np.reciprocal,
     "Relu6": lambda x: np.minimum(np.maximum(x, 0), 6),
-    "Round": np.rint,
     "Rsqrt": lambda x: np.reciprocal(np.sqrt(x)),
     "SelectV2": np.where,
     "Selu": lambda x: _SELU_SCALE * np.where(x > 0, x, _SELU_ALPHA * np.expm1(x)),
     "Sigmoid": lambda x: np.reciprocal(1 + np.exp(-x)),
-    "Sign": np.sign,
-    "Sin": np.sin,
     "Softmax": _softmax,
     "Softplus": lambda x: np.logaddexp(x, 0),
     "Softsign": lambda x: x / (1 + np.abs(x)),
@@ -76,7 +64,6 @@ _PLAIN: dict[str, Function] = {
     "SquaredDifference": lambda x, y: np.square(x - y),
     "Sub": np.subtract,
     "Tanh": np.tanh,
-    "ZerosLike": np.zeros_like,
 }
 
 
@@ -177,11 +164,6 @@ def _split_by_sizes(node: Node) -> Function:
     return _split_along(node, node.constant(2))
 
 
-def _slice(node: Node) -> Function:
-    node.leave_out(2)
-    return _picking([tuple(slice(start, start + size) for start, size in zip(node.constant(1), node.shape))])
-
-
 def _strided_slice(node: Node) -> Function:
     def is_set(mask: str, position: int) -> bool:
         return bool(node.attribute(f"{mask}_mask") >> position & 1)
@@ -232,7 +214,6 @@ TRANSLATIONS: dict[str, Translation] = {
     **{name: _always(function) for name, function in _PLAIN.items()},
     **dict.fromkeys(("ExpandDims", "Reshape", "Squeeze"), _reshape),
     **dict.fromkeys(("GatherV2", "ResourceGather"), _gather),
-    "All": functools.partial(_reduction, np.logical_and),
     "Any": functools.partial(_reduction, np.logical_or),
     "ArgMax": _arg_max,
     "BatchMatMulV2": lambda node: _transposing(node.attribute("adj_x"), node.attribute("adj_y")),
@@ -246,11 +227,9 @@ TRANSLATIONS: dict[str, Translation] = {
     "MatMul": _matrix_product,
     "Max": functools.partial(_reduction, np.maximum),
     "Mean": _mean,
-    "Min": functools.partial(_reduction, np.minimum),
     "OneHot": _one_hot,
     "Pack": _stack,
     "Relu": _relu,
-    "Slice": _slice,
     "Split": lambda node: _split_along(node, node.constant(0)),
     "SplitV": _split_by_sizes,
     "StridedSlice": _strided_slice,

@@ -58,7 +58,7 @@ class Actor:
     def policy(self, policy: Policy) -> None:
         self._policy = policy
         # The compiler keeps a trace for each function object, so each policy gets objects of its own.
-        self.runtime = Runtime(functools.partial(self.program), self._compiler, self._act_with, policy.acting_networks)
+        self.runtime = Runtime(functools.partial(self.program), self._compiler, self._act_with)
         self._predict_program = functools.partial(self._predict)
         self._nested_start = self.initial_state(1)
         self._start = [np.array(leaf) for leaf in tf.nest.flatten(self._nested_start)]

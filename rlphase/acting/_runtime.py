@@ -1,24 +1,24 @@
-"""Where a policy runs: in NumPy if it is small, and else in TensorFlow."""
+"""Decides where a policy runs: in NumPy if its forward pass is small, and otherwise in TensorFlow."""
 
-import math
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable
 from typing import NamedTuple
 
 import numpy as np
-import tensorflow as tf
 
 from rlphase._compiled import Compiler, Program, graph_of
-from rlphase._numpy import NumPyProgram, Untranslatable, Values
-from rlphase.networks import Network
+from rlphase._numpy import NumPyProgram, Untranslatable, Values, arithmetic
+from rlphase._tf_internals import has_fast_calls, op_watch
 from rlphase.phase import PhaseContext
 
 RUNTIMES = ("auto", "numpy", "tensorflow")
-_MOST_WEIGHTS = 2**18
-_MOST_WEIGHTS_TIMES_ROWS = 2**21
+
+# Up to this many multiply-adds, NumPy is done in about the time that a call into TensorFlow takes.
+_MOST_ARITHMETIC_PER_ENV = 2**18
+_MOST_ARITHMETIC_PER_CALL = 2**21
 
 
 class Arguments(NamedTuple):
-    """Those of the program that acts."""
+    """The arguments of the program that chooses actions. Each array has one row for each env."""
 
     leaves: list[np.ndarray]
     state: list[np.ndarray]
@@ -28,66 +28,86 @@ class Arguments(NamedTuple):
 
 
 class Runtime:
-    """Runs the program that acts.
+    """Runs the program that chooses actions, in NumPy or in TensorFlow, always on the present weights.
 
-    The two ways differ in the last bits, so the choice follows from the networks and the settings, never from a timing.
+    The two differ in the last bits. So that a seed gives one run, the choice between them follows from the program
+    and the settings, and never from a timing.
 
     Args:
-        setting: one of `RUNTIMES`.
-        networks: those that the program runs.
+        program: takes the fields of `Arguments`, as tensors.
+        compiler: runs the program in TensorFlow.
+        setting: the config's `act_with`, one of `RUNTIMES`.
     """
 
-    def __init__(self, program: Program, compiler: Compiler, setting: str, networks: Sequence[Network]) -> None:
-        self._program, self._compiler, self._setting = program, compiler, setting
-        self._size = sum(math.prod(weight.shape) for network in networks for weight in network.weights)
+    def __init__(self, program: Program, compiler: Compiler, setting: str) -> None:
+        self._program = program
+        self._compiler = compiler
+        self._setting = setting
         self._translations: dict[Hashable, NumPyProgram | str] = {}
-        """Or why there is none."""
-        self._held: dict[NumPyProgram, Values] | None = None
+        """For each kind of arguments, the NumPy program, or the reason why TensorFlow runs in its place."""
+        self._held: dict[NumPyProgram, tuple[object, Values]] | None = None
+        """While weights are held, each program's weights and the epoch of `op_watch` in which they were read."""
 
     def run(self, arguments: Arguments) -> list[np.ndarray]:
+        """The actions, followed by the leaves of the next state."""
         program = self._translation(arguments)
         if isinstance(program, str):
             return self._compiler.run(self._program, *arguments)
-        if (held := self._held) is None:
-            weights = program.read_weights()
-        else:
-            weights = held.get(program) or held.setdefault(program, program.read_weights())
         leaves, state, masks, noise, _ = arguments
-        return program(weights, [array for array in (*leaves, *state, masks, noise) if array is not None])
+        inputs = [array for array in (*leaves, *state, masks, noise) if array is not None]
+        return program(self._weights(program), inputs)
 
     def why_tensorflow(self, arguments: Arguments) -> str | None:
-        """None if NumPy runs the program on arguments like these."""
+        """The reason why arguments like these run in TensorFlow, or None if they run in NumPy."""
         program = self._translation(arguments)
         return program if isinstance(program, str) else None
 
     def hold_weights(self) -> None:
-        """Until `release_weights`, nothing changes the weights, so they are read once and not for each call."""
-        self._held = {}
+        """Until `release_weights`, reads the weights again only if TensorFlow has run something since the last read.
+
+        This saves time over a series of steps, and changes no result. Release them before an update, which would
+        otherwise have to move them to new memory.
+        """
+        if has_fast_calls():
+            op_watch.start(self)
+            self._held = {}
 
     def release_weights(self) -> None:
+        """Goes back to reading the weights for each call."""
         self._held = None
+        if has_fast_calls():
+            op_watch.stop(self)
+
+    def _weights(self, program: NumPyProgram) -> Values:
+        held = self._held
+        if held is None:
+            return program.read_weights()
+        epoch = op_watch.epoch  # Taken first, so that a write by another thread during the read counts as later.
+        entry = held.get(program)
+        if entry is None or entry[0] is not epoch:
+            entry = held[program] = (epoch, program.read_weights())
+        return entry[1]
 
     def _translation(self, arguments: Arguments) -> NumPyProgram | str:
+        if self._setting == "auto" and self._compiler.is_eager:
+            return 'compile is "eager"' if self._compiler.mode == "eager" else "functions run eagerly"
         leaves, _, masks, noise, phase = arguments
-        key = len(leaves[0]), masks is None, None if noise is None else (noise.shape, noise.dtype), phase
+        key = (len(leaves[0]), masks is None, None if noise is None else (noise.shape, noise.dtype), phase)
         if (known := self._translations.get(key)) is None:
-            known = self._translations[key] = self._ruled_out(len(leaves[0])) or self._translate(arguments)
+            known = self._translations[key] = self._translate(arguments)
         return known
 
-    def _ruled_out(self, rows: int) -> str | None:
-        if self._setting != "auto":
-            return 'act_with is "tensorflow"' if self._setting == "tensorflow" else None
-        if self._compiler.mode == "eager":
-            return 'compile is "eager"'
-        if tf.config.list_logical_devices("GPU"):
-            return "the weights are on a GPU"
-        if self._size > _MOST_WEIGHTS or self._size * rows > _MOST_WEIGHTS_TIMES_ROWS:
-            return "the network is large"
-        return None
-
     def _translate(self, arguments: Arguments) -> NumPyProgram | str:
+        if self._setting == "tensorflow":
+            return 'act_with is "tensorflow"'
+        if self._setting == "auto" and not self._compiler.on_cpu:
+            return "the weights are on a GPU"
+        trace = graph_of(self._program, *arguments)
+        limit = min(_MOST_ARITHMETIC_PER_ENV * len(arguments.leaves[0]), _MOST_ARITHMETIC_PER_CALL)
+        if self._setting == "auto" and arithmetic(trace.graph) > limit:
+            return "the network is large"
         try:
-            return NumPyProgram(graph_of(self._program, *arguments))
+            return NumPyProgram(trace)
         except Untranslatable as what:
             if self._setting == "numpy":
                 raise ValueError(f'act_with="numpy" cannot run {what}. Set act_with="auto".') from None
