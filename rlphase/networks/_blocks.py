@@ -107,7 +107,7 @@ class NoisyDense(keras.layers.Layer):
         check_count("units", units)
         check_number("sigma", sigma, 0.0)
         self.units, self.sigma, self.activation = units, sigma, keras.activations.get(activation)
-        self._noise = keras.layers.GaussianNoise(1.0)
+        self._noise = keras.layers.GaussianNoise(1.0, dtype=self.dtype_policy)
 
     def build(self, input_shape: Any) -> None:
         """Creates a mean and a noise scale for the kernel and for the bias."""

@@ -35,7 +35,8 @@ class GaussianHead(LinearHead):
 
     def __init__(self, units: int, *, gain: float, log_std: float) -> None:
         super().__init__(units, gain=gain)
-        self.log_std = self.add_weight(name="log_std", shape=(units,), initializer=keras.initializers.Constant(log_std))
+        initializer = keras.initializers.Constant(log_std)
+        self.log_std = self.add_weight(name="log_std", shape=(units,), initializer=initializer, dtype="float32")
 
     def call(self, inputs: Any, state: Any, *, phase: PhaseContext) -> tuple[Any, Any]:
         means = self.dense(join(inputs))

@@ -1,0 +1,50 @@
+"""Every agent learns, with each of its heads, under each of Keras' dtype policies."""
+
+import numpy as np
+import pytest
+from gymnasium import spaces
+
+from rlphase._dtype_policy import under_policy
+from tests.kit import AGENTS, TORQUE, TWO, VECTOR, Wander, env_for, identical, layers, small, values
+
+IMAGE = spaces.Box(0, 255, (6, 6, 1), np.uint8)
+MIXED = spaces.Tuple([spaces.MultiDiscrete([2, 3]), spaces.MultiBinary(2), TORQUE])
+
+
+class Paying(Wander):
+    """Takes actions of any space."""
+
+    def step(self, action):
+        self.left -= 1
+        return self._show()[0], 1.0, self.left == 0, False, {}
+
+
+def dense():
+    return layers.Dense(4)
+
+
+CASES = {name: (name, VECTOR, env_for(name).action_space, dense, {}) for name in AGENTS}
+CASES |= {
+    "noisy head": ("DQN", VECTOR, TWO, dense, {"noisy": True, "dueling": False}),
+    "noisy categorical head": ("CategoricalDQN", VECTOR, TWO, dense, {"noisy": True}),
+    "Gaussian head": ("PPO", VECTOR, TORQUE, dense, {}),
+    "Gaussian head in TRPO": ("TRPO", VECTOR, TORQUE, dense, {}),
+    "mixed actions": ("PPO", VECTOR, MIXED, dense, {}),
+    "images": ("DQN", IMAGE, TWO, None, {}),
+    "state": ("PPO", VECTOR, TWO, lambda: layers.GRU(2), {"sequence_length": 2}),
+}
+
+
+@pytest.mark.parametrize("policy", ["mixed_float16", "mixed_bfloat16", "float64", "float16", "bfloat16"])
+@pytest.mark.parametrize("case", CASES)
+def test_it_builds_acts_and_learns(case, policy):
+    name, observation_space, action_space, torso, settings = CASES[case]
+    env = Paying(observation_space, action_space)
+    with under_policy(policy):
+        agent = small(name, env, torso=torso, settings=settings)
+        weights = [weight for network in agent.networks.values() for weight in network.trainable_weights]
+        before = values(weights)
+        agent.train(env, 16, progress=False)
+        assert action_space.contains(agent.act(env.reset()[0])[0])
+    assert all(np.isfinite(value).all() for value in values(weights))
+    assert not identical(before, values(weights))
