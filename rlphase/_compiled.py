@@ -11,7 +11,7 @@ import numpy as np
 import tensorflow as tf
 
 from rlphase import _tf_internals
-from rlphase._tf_internals import ArrayFunction, ConcreteFunction
+from rlphase._tf_internals import ArrayFunction, ConcreteFunction, public_call
 from rlphase._types import Nest
 
 MODES = ("auto", "xla", "graph", "eager")
@@ -58,7 +58,7 @@ class Compiler:
         leaves = tf.nest.flatten(arguments)
         arrays = [leaf for leaf in leaves if isinstance(leaf, np.ndarray)]
         if self.is_eager:
-            return self._eager_call(_on_arrays(program, arguments))(arrays)
+            return public_call(_on_arrays(program, arguments), self.device)(arrays)
         key = (program, *[(x.shape, x.dtype) if isinstance(x, np.ndarray) else x for x in leaves])
         if (call := self._calls.get(key)) is not None:
             return call(arrays)
@@ -71,25 +71,16 @@ class Compiler:
         leaves = tf.nest.flatten(arguments)
         arrays = [leaf for leaf in leaves if isinstance(leaf, np.ndarray)]
         if self.is_eager:
-            return self._eager_call(_on_arrays(program, arguments))(arrays)
+            return public_call(_on_arrays(program, arguments), self.device)(arrays)
         key = (program, *[(None, x.shape[1:], x.dtype) if isinstance(x, np.ndarray) else x for x in leaves])
         if key not in self._calls:
             flat = _on_arrays(program, arguments)
             specs = [tf.TensorSpec((None, *array.shape[1:]), array.dtype) for array in arrays]
-            call = self._eager_call(flat)  # This remains if a layer needs the batch size as a Python number.
+            call = public_call(flat, self.device)  # For a layer that needs the batch size as a Python number.
             with contextlib.suppress(TypeError, ValueError), tf.device(self.device):
                 call = _tf_internals.direct_call(_trace(flat, specs, xla=False), inline=False)
             self._calls[key] = call
         return self._calls[key](arrays)
-
-    def _eager_call(self, flat: Program) -> ArrayFunction:
-        device = self.device
-
-        def call(arrays: list[np.ndarray]) -> list[np.ndarray]:
-            with tf.device(device):
-                return [np.array(result) for result in flat(*map(tf.constant, arrays))]
-
-        return call
 
     def _compile_and_run(self, flat: Program, arrays: list[np.ndarray]) -> tuple[ArrayFunction, list[np.ndarray]]:
         """The compiled call and its first results. Only a call shows whether XLA can compile a trace."""

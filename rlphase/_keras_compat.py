@@ -1,4 +1,7 @@
-"""All that differs between Keras 2 and Keras 3, and every use of their private names."""
+"""All that differs between Keras 2 and Keras 3, and every use of their private names.
+
+A layer's "seeds" are the variables that hold the state of its random generators.
+"""
 
 import contextlib
 import functools
@@ -27,7 +30,7 @@ KERAS_3 = not keras.__version__.startswith("2.")
 
 
 def check_keras(version: str, legacy_setting: str | None) -> None:
-    """Refuses the set-ups that would fail later, with errors that point elsewhere."""
+    """Refuses at import the versions and settings of Keras that would otherwise fail later, with misleading errors."""
     major, minor = map(int, version.split(".")[:2])
     if major == 3 and minor < 7:
         raise ImportError(
@@ -54,14 +57,16 @@ if not KERAS_3:
     OPTIMIZER_TYPES += (keras.optimizers.legacy.Optimizer,)
 
 lock = threading.RLock()
-"""Held while a thread changes what all threads share: layers, classes, Python's generator. Compiled code needs none."""
+"""Held while a thread patches what all threads share: layers, classes or Python's random generator."""
 
 
 @contextlib.contextmanager
 def intercepted(kind: type, name: str, handler: Callable[..., Any]) -> Iterator[None]:
     """For the length of a block, this thread's calls of a method go to `handler(method, instance, ...)`."""
     with lock:
-        method, inherited, thread = getattr(kind, name), name not in vars(kind), threading.get_ident()
+        method = getattr(kind, name)
+        inherited = name not in vars(kind)
+        thread = threading.get_ident()
 
         @functools.wraps(method)
         def dispatch(*args: Any, **kwargs: Any) -> Any:
@@ -88,26 +93,28 @@ def raw(variable: Any) -> tf.Variable:
 
 
 def variable_name(variable: Any) -> str:
+    """A variable's name with the names of its layers, such as "dense/kernel"."""
     return str(getattr(variable, "path", variable.name))
 
 
 def sublayers(layer: Any) -> list[Any]:
+    """The layers that Keras tracks inside a layer, at any depth."""
     return list(layer._flatten_layers(include_self=False))
 
 
 def layer_kinds(layer: Any) -> list[str]:
-    """The kinds of the stock layers that hold the weights, which tell two architectures of equal shapes apart."""
+    """The class names of the Keras layers that hold weights. They tell two architectures of equal shapes apart."""
     holders = [each for each in sublayers(layer) if each.weights and not sublayers(each)]
     return [type(each).__name__ for each in holders if type(each).__module__.startswith("keras.")]
 
 
 def own_state(layer: Any) -> list[Any]:
-    """The non-trainable weights of a layer, less those of its sublayers."""
+    """The non-trainable weights of a layer, without those of its sublayers."""
     return list(layer._non_trainable_variables if KERAS_3 else layer._non_trainable_weights)
 
 
 def raw_attributes(layer: Any) -> list[tf.Variable]:
-    """The plain TensorFlow variables that a layer holds, less the counters of a Keras 2 model's `fit`."""
+    """The plain TensorFlow variables that a layer holds, without the counters of a Keras 2 model's `fit`."""
     counters = ("_train_counter", "_test_counter", "_predict_counter", "_steps_per_execution")
     values = [value for name, value in vars(layer).items() if name not in counters]
     entries = [entry for value in values for entry in (value if isinstance(value, list | tuple) else [value])]
@@ -115,7 +122,7 @@ def raw_attributes(layer: Any) -> list[tf.Variable]:
 
 
 def seeds(layer: Any) -> list[tf.Variable]:
-    """The variables from which a layer and its sublayers draw their noise, and then its adopted seeds."""
+    """The seeds of a layer and its sublayers, followed by those that it has adopted."""
     if KERAS_3:
         tracked = [raw(variable) for variable in layer.variables if is_seed(variable)]
     else:
@@ -124,7 +131,7 @@ def seeds(layer: Any) -> list[tf.Variable]:
 
 
 def own_seeds(layer: Any) -> list[tf.Variable]:
-    """The seeds of a layer, less those of its sublayers."""
+    """The seeds of a layer, without those of its sublayers."""
     if KERAS_3:
         return [raw(generator.state) for generator in layer._seed_generators]
     generator = getattr(getattr(layer, "_random_generator", None), "_generator", None)
@@ -132,6 +139,7 @@ def own_seeds(layer: Any) -> list[tf.Variable]:
 
 
 def adopted_seeds(layer: Any) -> list[tf.Variable]:
+    """The seeds that `adopt_seed` has given to a layer."""
     return list(vars(layer).get("_adopted_seeds", ()))
 
 
@@ -146,6 +154,7 @@ def adopt_layer(owner: Any, layer: Any) -> None:
 
 
 def is_seed(variable: Any) -> bool:
+    """Whether a variable is the state of a Keras 3 `SeedGenerator`."""
     return "seed_generator_state" in variable.name
 
 
@@ -155,15 +164,17 @@ def keep_seed_in_variable(layer: Any) -> None:
     if source is not None and getattr(source, "_generator", None) is None:
         with tf.init_scope():
             source._generator = tf.random.Generator.from_seed(source._create_seed(source._seed), "philox")
-        source._rng_type, source._built = source.RNG_STATEFUL, True
+        source._rng_type = source.RNG_STATEFUL
+        source._built = True
 
 
 @contextlib.contextmanager
 def seeded(seed: int) -> Iterator[None]:
-    """Seeds the layers made inside, which draw on Python's global generator, and then puts it back."""
+    """Seeds the layers made in the block. Keras draws their seeds from Python's generator, which is then restored."""
     keras_2_source = None if KERAS_3 else keras.src.backend._SEED_GENERATOR
     with lock:
-        state, generator = random.getstate(), getattr(keras_2_source, "generator", None)
+        state = random.getstate()
+        generator = getattr(keras_2_source, "generator", None)
         random.seed(seed)
         if keras_2_source is not None:
             keras_2_source.generator = None
@@ -176,18 +187,18 @@ def seeded(seed: int) -> Iterator[None]:
 
 
 def restart_from(seed: int) -> None:
-    """Inside `seeded`, makes the layers that follow draw what the first ones drew."""
+    """Inside `seeded(seed)`, makes the next layers get the same seeds as the first ones did."""
     random.seed(seed)
 
 
 def portable_uniform(shape: Any, seed: tf.Tensor) -> tf.Tensor:
-    """Eager mode's `stateless_uniform`, in every mode. XLA draws the same bits, but makes other floats of them."""
+    """The numbers that `stateless_uniform` gives eagerly. Under XLA it draws the same bits, but other floats."""
     bits = tf.random.stateless_uniform(shape, seed, None, None, tf.uint32, alg="philox")
     return tf.cast(bits & (2**23 - 1), tf.float32) / 2**23
 
 
 def portable_call(layer: Any) -> Callable[..., Any]:
-    """A layer's `call`. For Keras 3's Dropout, one that gives under XLA the masks that Keras gives eagerly."""
+    """A layer's `call`. For Keras 3's Dropout it is a replacement, whose masks are the same with and without XLA."""
     dropouts = (keras.layers.Dropout.call, keras.layers.SpatialDropout1D.call)
     if not KERAS_3 or type(layer).call not in dropouts or not 0 < layer.rate < 1:
         return layer.call
@@ -217,6 +228,7 @@ def with_optional_phase(layer: Any) -> dict[str, Any]:
 
 
 def regularizer_losses(layer: Any) -> list[tf.Tensor]:
+    """The penalties on the weights of a layer and its sublayers."""
     if KERAS_3:
         return list(layer._get_regularization_losses())
     penalties = [penalty() for each in (layer, *sublayers(layer)) for penalty in each._callable_losses]
@@ -260,6 +272,7 @@ def initial_state(recurrent: Any, batch_size: Any) -> Any:
 
 
 def spectral_normalization(layer: Any) -> Any:
+    """Wraps a layer in the spectral normalisation that works with this Keras."""
     if KERAS_3:
         return keras.layers.SpectralNormalization(layer)
     # Keras 2's own fails in a training graph.
@@ -267,6 +280,7 @@ def spectral_normalization(layer: Any) -> Any:
 
 
 def build_optimizer(optimizer: Any, variables: Sequence[Any]) -> None:
+    """Has a Keras optimizer create its slots for these variables."""
     if hasattr(optimizer, "_create_all_weights"):  # Keras 2's legacy optimizers, which Addons extends
         optimizer._create_all_weights(list(variables))
     else:
@@ -274,13 +288,17 @@ def build_optimizer(optimizer: Any, variables: Sequence[Any]) -> None:
 
 
 def optimizer_variables(optimizer: Any) -> list[tf.Variable]:
-    """Its slots and counters. Keras 3 also lists the rate, which is a setting: a checkpoint must not undo it."""
-    variables, rate = optimizer.variables, getattr(optimizer, "_learning_rate", None)
-    return [raw(each) for each in (variables if isinstance(variables, list) else variables()) if each is not rate]
+    """A Keras optimizer's slots and counters, without its learning rate, which a checkpoint must not overwrite."""
+    variables = optimizer.variables if isinstance(optimizer.variables, list) else optimizer.variables()
+    rate = getattr(optimizer, "_learning_rate", None)
+    return [raw(variable) for variable in variables if variable is not rate]
 
 
 def learning_rate_setting(optimizer: Any) -> Any:
-    """A Keras optimizer's number, variable, schedule or function. Its `learning_rate` may be only the latest value."""
+    """The number, variable, schedule or function that sets a Keras optimizer's rate.
+
+    The optimizer's own `learning_rate` may give only the latest value.
+    """
     if not hasattr(optimizer, "_hyper"):
         return optimizer._learning_rate
     if hasattr(optimizer, "_optimizer"):  # Addons' wrappers, such as Lookahead
@@ -293,6 +311,7 @@ def fresh_optimizer(optimizer: Any) -> Any:
     rate = learning_rate_setting(optimizer)
     if not callable(rate) or hasattr(optimizer, "_optimizer"):
         return type(optimizer).from_config(optimizer.get_config())
+    # `get_config` would serialise the schedule, so it is called on a shallow copy whose rate is a number.
     stand_in = object.__new__(type(optimizer))
     vars(stand_in).update(vars(optimizer), _learning_rate=0.0)
     if hasattr(optimizer, "_hyper"):

@@ -68,14 +68,18 @@ def direct_call(function: ConcreteFunction, *, inline: bool) -> ArrayFunction:
         inline: whether to run it on the calling thread, which is faster if it is a single XLA program.
     """
     device = current_device()
-    if has_fast_calls():
-        return _fast_call(function, device, inline=inline)
+    return _fast_call(function, device, inline=inline) if has_fast_calls() else public_call(function, device)
 
-    def public_call(arrays: list[np.ndarray]) -> list[np.ndarray]:
+
+def public_call(function: Callable[..., Sequence[tf.Tensor]], device: str) -> ArrayFunction:
+    """Makes any function of tensors take and return NumPy arrays, and run on `device`."""
+
+    def call(arrays: list[np.ndarray]) -> list[np.ndarray]:
         with tf.device(device):
-            return [np.array(result) for result in function(*map(tf.constant, arrays))]
+            results = function(*map(tf.constant, arrays))
+        return [np.array(tf.convert_to_tensor(result).numpy()) for result in results]
 
-    return public_call
+    return call
 
 
 def current_device() -> str:
@@ -93,7 +97,9 @@ def variable_reader(variables: Handles) -> Reader:
     devices = {handle.device for handle, _ in variables}
     if len(devices) == 1 and has_fast_calls():
         return _fast_reader(variables)
-    return lambda: [np.asarray(tf.raw_ops.ReadVariableOp(resource=handle, dtype=dtype)) for handle, dtype in variables]
+    return lambda: [
+        np.asarray(tf.raw_ops.ReadVariableOp(resource=handle, dtype=dtype).numpy()) for handle, dtype in variables
+    ]
 
 
 def value_of(variable: tf.Variable) -> np.ndarray:

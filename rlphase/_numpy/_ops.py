@@ -1,4 +1,7 @@
-"""The NumPy counterpart of each TensorFlow op that small policies use."""
+"""The NumPy counterpart of each TensorFlow op that ordinary layers and policies use.
+
+A policy with any other op acts in TensorFlow. A test compares every op that is listed here with TensorFlow's own.
+"""
 
 import functools
 import math
@@ -12,9 +15,10 @@ from rlphase._numpy._node import Node
 
 Function: TypeAlias = Callable[..., Any]
 Translation: TypeAlias = Callable[[Node], Function | None]
-"""Gives a function of the node's operands, or None if the result is the operand itself."""
+"""Takes an op, and gives a NumPy function of its operands, or None if its result is its operand unchanged."""
 
-_SELU_SCALE, _SELU_ALPHA = 1.0507009873554805, 1.6732632423543772
+_SELU_SCALE = 1.0507009873554805
+_SELU_ALPHA = 1.6732632423543772
 _PRODUCTS_ON_ONE_THREAD = 2**18
 """For a larger matrix product OpenBLAS wakes its threads, which then spin on the cores that the update needs."""
 
@@ -65,6 +69,7 @@ _PLAIN: dict[str, Function] = {
     "Sub": np.subtract,
     "Tanh": np.tanh,
 }
+"""The ops that need nothing but their operands."""
 
 
 def _always(function: Function) -> Translation:
@@ -72,7 +77,7 @@ def _always(function: Function) -> Translation:
 
 
 def _relu(node: Node) -> Function:
-    return functools.partial(np.maximum, np.zeros(node.shape, node.dtype))  # Broadcasting is slower.
+    return functools.partial(np.maximum, np.zeros(node.shape, node.dtype))  # Broadcasting one zero is slower.
 
 
 def _leaky_relu(node: Node) -> Function:
@@ -86,9 +91,11 @@ def _bias_add(node: Node) -> Function:
 
 
 def _matrix_product(node: Node) -> Function:
+    """Multiplies a large batch in blocks of rows, each of which is small enough for OpenBLAS to use one thread."""
     if node.attribute("transpose_a") or node.attribute("transpose_b"):
         return _transposing(node.attribute("transpose_a"), node.attribute("transpose_b"))
-    (rows, inner), columns = node.input_shape(0), node.shape[1]
+    rows, inner = node.input_shape(0)
+    columns = node.shape[1]
     block = max(1, _PRODUCTS_ON_ONE_THREAD // max(1, inner * columns))
     if rows <= block:
         return np.dot
@@ -97,6 +104,7 @@ def _matrix_product(node: Node) -> Function:
 
 
 def _transposing(first: bool, second: bool) -> Function:
+    """A matrix product that first transposes one of its operands, both or neither."""
     return lambda x, y: np.matmul(x.swapaxes(-1, -2) if first else x, y.swapaxes(-1, -2) if second else y)
 
 
@@ -143,7 +151,7 @@ def _stack(node: Node) -> Function:
 
 
 def _picking(indices: list[tuple[Any, ...]]) -> Function:
-    """One result for each index; a tuple of them if there are several."""
+    """Indexes an array with each of the indices. It gives a tuple of results if there are several."""
     return operator.itemgetter(*indices)
 
 
@@ -165,6 +173,8 @@ def _split_by_sizes(node: Node) -> Function:
 
 
 def _strided_slice(node: Node) -> Function:
+    """Rebuilds the Python index that TensorFlow has encoded as three vectors and five bit masks."""
+
     def is_set(mask: str, position: int) -> bool:
         return bool(node.attribute(f"{mask}_mask") >> position & 1)
 
@@ -177,8 +187,9 @@ def _strided_slice(node: Node) -> Function:
         elif is_set("shrink_axis", position):
             index.append(start)
         else:
-            start, end = None if is_set("begin", position) else start, None if is_set("end", position) else end
-            index.append(slice(start, end, stride))
+            first = None if is_set("begin", position) else start
+            stop = None if is_set("end", position) else end
+            index.append(slice(first, stop, stride))
     return _picking([tuple(index)])
 
 
@@ -195,12 +206,15 @@ def _one_hot(node: Node) -> Function:
 
 
 def _arg_max(node: Node) -> Function:
-    axis, dtype = node.constant(1), node.dtype
+    axis = node.constant(1)
+    dtype = node.dtype
     return lambda x: x.argmax(axis).astype(dtype)
 
 
 def _reduction(combine: np.ufunc, node: Node) -> Function:
-    axes, dtype, keep = tuple(np.ravel(node.constant(1)).tolist()), node.dtype, node.attribute("keep_dims")
+    axes = tuple(np.ravel(node.constant(1)).tolist())
+    dtype = node.dtype
+    keep = node.attribute("keep_dims")
     return lambda x: combine.reduce(x, axes, dtype, keepdims=keep)
 
 

@@ -1,4 +1,9 @@
-"""A traced function as a list of NumPy calls."""
+"""Turns a traced function into a list of NumPy calls.
+
+Each tensor gets a slot in one list of values, and each op becomes a call that reads some slots and fills another.
+A call runs as seldom as it can: once if it depends only on constants, once for each reading of the weights if it
+depends only on those, and otherwise for each set of inputs.
+"""
 
 import enum
 import operator
@@ -13,9 +18,9 @@ from rlphase._numpy._node import Node, Untranslatable, layout_of
 from rlphase._numpy._ops import TRANSLATIONS, Function
 
 Values: TypeAlias = list[Any]
-"""A slot for each tensor of a program."""
+"""The value of each tensor of a program, by slot."""
 
-_PASSING_ON = ("Identity", "IdentityN", "StopGradient", "PreventGradient", "EnsureShape")
+_IDENTITIES = ("Identity", "IdentityN", "StopGradient", "PreventGradient", "EnsureShape")
 _ON_VARIABLES = ("ReadVariableOp", "AssignVariableOp", "ResourceGather")
 
 
@@ -28,6 +33,8 @@ class _Stage(enum.IntEnum):
 
 
 class _Call(NamedTuple):
+    """A NumPy function, with the slots of its operands and of its result."""
+
     function: Function
     operands: tuple[int, ...]
     result: int
@@ -42,13 +49,14 @@ class NumPyProgram:
 
     def __init__(self, function: _tf_internals.ConcreteFunction) -> None:
         self._slots: dict[str, int] = {}
+        """The slot of each tensor, by name."""
         self._stages: list[_Stage] = []
         self._constants: Values = []
         self._calls: dict[_Stage, list[_Call]] = {stage: [] for stage in _Stage}
         self._handles: dict[int, tuple[tf.Tensor, tf.DType]] = {}
-        """The variable that is read into each slot."""
+        """By slot, the variable that is read into it."""
         self._examples: Values = []
-        """Zeros stand in for weights and inputs, to try each call as it is added."""
+        """The values that follow from zero weights and inputs, to check the shape and dtype of each call."""
 
         self._sources = _sources(function.graph)
         self._captured = {inner.name: outer for outer, inner in function.graph.captures}
@@ -61,11 +69,12 @@ class NumPyProgram:
                 self._translate(op)
         self._outputs = [self._slot(tensor) for tensor in function.outputs]
         self._read = _tf_internals.variable_reader(list(self._handles.values()))
-        self._weight_calls, self._input_calls = self._calls[_Stage.WEIGHTS], self._calls[_Stage.INPUTS]
+        self._weight_calls = self._calls[_Stage.WEIGHTS]
+        self._input_calls = self._calls[_Stage.INPUTS]
         del self._examples, self._sources, self._captured
 
     def read_weights(self) -> Values:
-        """The variables' present values, and what follows from them alone. Keep it only while they stay."""
+        """Reads the variables, and computes what depends on them alone. Later writes do not change the result."""
         values = self._constants.copy()
         for slot, value in zip(self._handles, self._read()):
             values[slot] = value
@@ -74,6 +83,7 @@ class NumPyProgram:
         return values
 
     def __call__(self, weights: Values, inputs: Sequence[np.ndarray]) -> list[np.ndarray]:
+        """The function's outputs, for weights that `read_weights` gave."""
         values = weights.copy()
         values[: self._input_count] = inputs
         _run(self._input_calls, values)
@@ -92,8 +102,9 @@ class NumPyProgram:
         return len(self._stages) - 1
 
     def _needed(self, function: _tf_internals.ConcreteFunction) -> list[tf.Operation]:
-        """The ops that lead to the outputs, in order. Known values get their slots on the way."""
-        needed, waiting = set(), list(function.outputs)
+        """The ops that the outputs depend on, in order. Constants and variables get their slots on the way."""
+        needed: set[str] = set()
+        waiting = list(function.outputs)
         while waiting:
             tensor = self._source(waiting.pop())
             if tensor.name in self._slots or tensor.op.name in needed:
@@ -137,12 +148,15 @@ class NumPyProgram:
 
 
 def _sources(graph: tf.Graph) -> dict[str, tf.Tensor]:
-    """By name, the tensors that only stand for another. A variable's handle stands for its value before the call."""
+    """Maps the name of each tensor that merely repeats another, such as an Identity's output, to that other tensor.
+
+    A read of a variable maps to the value last written to it, or else to its handle, whose slot holds its value.
+    """
     sources: dict[str, tf.Tensor] = {}
     written: dict[str, tf.Tensor] = {}
     for op in graph.get_operations():
         inputs = [sources.get(tensor.name, tensor) for tensor in op.inputs]
-        if op.type in _PASSING_ON:
+        if op.type in _IDENTITIES:
             sources |= {output.name: source for output, source in zip(op.outputs, inputs)}
         elif op.type == "ReadVariableOp":
             sources[op.outputs[0].name] = written.get(inputs[0].name, inputs[0])
@@ -156,7 +170,7 @@ def _sources(graph: tf.Graph) -> dict[str, tf.Tensor]:
     return sources
 
 
-@np.errstate(all="ignore")  # Like TensorFlow.
+@np.errstate(all="ignore")  # TensorFlow gives inf and NaN without a warning too.
 def _run(calls: list[_Call], values: Values) -> None:
     for function, operands, result in calls:
         if len(operands) == 1:  # Spelled out, since this takes half the time.

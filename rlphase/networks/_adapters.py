@@ -16,7 +16,7 @@ from rlphase.networks._recurrent import declared_inputs, is_recurrent
 from rlphase.phase import PhaseContext
 
 _sources: weakref.WeakKeyDictionary[Network, Any] = weakref.WeakKeyDictionary()
-"""What each adapter was made from."""
+"""The layer, model or list that each network was made from."""
 
 
 def as_network(source: Any) -> Network:
@@ -31,13 +31,13 @@ def as_network(source: Any) -> Network:
 
 
 def made_from(source: Any, network: Network) -> Network:
-    """The network, for which `unwrap` will give `source`."""
+    """Notes that `unwrap(network)` is to give `source`, and returns the network."""
     _sources[network] = source
     return network
 
 
 def in_order(source: Any) -> list[Any]:
-    """What runs in a row, with lists and plain Sequential models taken apart."""
+    """The layers of a source in the order in which they run, with lists and plain Sequential models flattened."""
     if isinstance(source, keras.Sequential) and not _recurrent.overrides(source, "call", "__call__"):
         source = source.layers
     return [entry for part in source for entry in in_order(part)] if isinstance(source, list | tuple) else [source]
@@ -61,11 +61,12 @@ def unwrap(network: Network, *, name: str | None = None) -> Any:
 
 
 def followed_by(network: Network, head: Network) -> Network:
-    """The two in a row, which `unwrap` takes for the first."""
+    """A network that runs `network` and then `head`. `unwrap` gives the source of the first alone."""
     return made_from(unwrap(network), Chain([network, head]))
 
 
 def _adapter(source: Any) -> Network:
+    """Picks the kind of network for a source, by whether it holds recurrent layers and where."""
     if isinstance(source, list | tuple):
         return Chain([as_network(part) for part in source])
     _check_is_layer(source)
@@ -98,6 +99,7 @@ def _check_is_layer(source: Any) -> None:
 
 
 def _buried(layer: Any, model: Any) -> ValueError:
+    """The error for a recurrent layer whose state is out of reach inside a model."""
     return ValueError(
         f"{describe_layer(layer)} is buried in {describe_layer(model)}, where its state cannot be carried from "
         f"step to step. {_recurrent.WAYS_TO_CARRY_STATE}"
@@ -105,15 +107,19 @@ def _buried(layer: Any, model: Any) -> ValueError:
 
 
 def _can_unpack(model: Any) -> bool:
+    """Whether a model is a plain Sequential whose layers can run one time step at a time."""
     if not isinstance(model, keras.Sequential) or _recurrent.overrides(model, "call", "__call__"):
         return False
     return not (declared_inputs(model) and any(map(_recurrent.why_not_in_steps, model.layers)))
 
 
 class _Stateless(Network):
+    """A Keras layer or model with no state. With `time_axis`, it expects sequences, and gets ones of length 1."""
+
     def __init__(self, layer: Any, *, time_axis: bool = False) -> None:
         super().__init__()
-        self.layer, self._time_axis = layer, time_axis
+        self.layer = layer
+        self._time_axis = time_axis
 
     def call(self, inputs: Any, state: Any, *, phase: PhaseContext) -> tuple[Any, Any]:
         with _scope.changed(before_call=self._refuse_lost_state):
@@ -123,7 +129,7 @@ class _Stateless(Network):
             return self.layer(list(inputs) if _takes_list(self.layer, inputs) else inputs), state
 
     def _refuse_lost_state(self, layer: Any, inputs: Any) -> None:
-        """An RNN that gets a single step was meant to remember the steps before."""
+        """Refuses an RNN that gets a single time step: it was meant to remember earlier ones, and would not."""
         if isinstance(layer, keras.layers.RNN | keras.layers.Bidirectional):
             shape = tuple(tf.nest.flatten(inputs)[0].shape)
             if layer.stateful or len(shape) < 3 or shape[1] == 1:
@@ -138,8 +144,9 @@ class _Windowed(_Stateless):
     """A model whose RNN layers run along an axis of one observation, and so keep no state between steps."""
 
     def call(self, inputs: Any, state: Any, *, phase: PhaseContext) -> tuple[Any, Any]:
-        given, declared = tf.nest.flatten(inputs), declared_inputs(self.layer)
-        # Keras itself adds a last axis of length 1.
+        given = tf.nest.flatten(inputs)
+        declared = declared_inputs(self.layer)
+        # A declared axis that the inputs lack is time, unless it is a last one of length 1, which Keras adds itself.
         lacks_time = any(len(entry.shape) > x.shape.rank and entry.shape[-1] != 1 for x, entry in zip(given, declared))
         if lacks_time or len(declared) > len(given):
             raise _buried(next(filter(is_recurrent, _keras_compat.sublayers(self.layer))), self.layer)
@@ -158,10 +165,11 @@ class Composite(Network):
         return states if tf.nest.flatten(states) else ()
 
     def _combine(self, inputs: Any, run: Any, *, time_axes: int) -> Any:
-        """Passes `inputs` through the parts by `run(index, inputs)`."""
+        """Connects the parts. `run(index, inputs)` gives a part's outputs; `time_axes` is 1 in `unroll`, else 0."""
         raise NotImplementedError
 
     def _through(self, inputs: Any, state: Any, run: Any, time_axes: int) -> tuple[Any, Any]:
+        """`_combine`, where `run(index, inputs, state)` also takes and returns the state of each part."""
         states = list(state) if tf.nest.flatten(state) else [None] * len(self.parts)
 
         def run_part(index: int, inputs: Any) -> Any:
@@ -186,6 +194,8 @@ class Composite(Network):
 
 
 class Chain(Composite):
+    """Networks that run one after another."""
+
     def _combine(self, inputs: Any, run: Any, *, time_axes: int) -> Any:
         for index in range(len(self.parts)):
             inputs = run(index, inputs)
@@ -206,12 +216,8 @@ class _Unpacked(Chain):
     def build(self, input_shape: Any) -> None:
         declared = declared_inputs(self._model)
         rnns = [layer for layer in self._model.layers if isinstance(layer, keras.layers.RNN)]
-        if (
-            declared
-            and rnns
-            and len(declared[0].shape) == len(input_shape)
-            and _keras_compat.first_input(rnns[0]).shape[1] != 1
-        ):
+        inputs_have_time = bool(declared) and len(declared[0].shape) == len(input_shape)
+        if rnns and inputs_have_time and _keras_compat.first_input(rnns[0]).shape[1] != 1:
             self.whole = _Stateless(self._model)
 
     def initial_state(self, batch_size: Any) -> Any:
@@ -225,6 +231,7 @@ class _Unpacked(Chain):
 
 
 def _parts_in_steps(model: Any) -> list[Network]:
+    """A network for each layer of a Sequential model. Layers that were built for sequences keep their time axis."""
     parts: list[Network] = []
     time_axis = model.built and any(isinstance(layer, keras.layers.RNN) for layer in model.layers)
     for layer in model.layers:

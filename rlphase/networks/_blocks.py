@@ -73,21 +73,26 @@ class NestMap(Composite):
     """
 
     def __init__(self, branches: Mapping[str, Any] | Sequence[Any]) -> None:
-        keys: list[Any] = sorted(branches) if isinstance(branches, Mapping) else list(range(len(branches)))
+        keys = _keys_of(branches)
         super().__init__([as_network([] if branches[key] is None else branches[key]) for key in keys])
         self._keys = tuple(keys)
 
     def _combine(self, inputs: Any, run: Any, *, time_axes: int) -> Any:
-        found = sorted(inputs) if isinstance(inputs, Mapping) else [] if tf.is_tensor(inputs) else range(len(inputs))
-        if list(found) != list(self._keys):
+        found = [] if tf.is_tensor(inputs) else _keys_of(inputs)
+        if found != list(self._keys):
             raise ValueError(
-                f"NestMap has branches for {list(self._keys)}, but its inputs have the entries {list(found)}. "
+                f"NestMap has branches for {list(self._keys)}, but its inputs have the entries {found}. "
                 "Give it one branch for each entry; None passes an entry through."
             )
         return join([run(index, inputs[key]) for index, key in enumerate(self._keys)], batch_axes=1 + time_axes)
 
 
+def _keys_of(nest: Mapping[str, Any] | Sequence[Any]) -> list[Any]:
+    return sorted(nest) if isinstance(nest, Mapping) else list(range(len(nest)))
+
+
 def branch_keys(nest_map: NestMap) -> tuple[Any, ...]:
+    """The keys or indices of a NestMap's branches, in the order of its parts."""
     return nest_map._keys
 
 
@@ -106,7 +111,9 @@ class NoisyDense(keras.layers.Layer):
         super().__init__(**kwargs)
         check_count("units", units)
         check_number("sigma", sigma, 0.0)
-        self.units, self.sigma, self.activation = units, sigma, keras.activations.get(activation)
+        self.units = units
+        self.sigma = sigma
+        self.activation = keras.activations.get(activation)
         self._noise = keras.layers.GaussianNoise(1.0, dtype=self.dtype_policy)
 
     def build(self, input_shape: Any) -> None:
@@ -114,10 +121,8 @@ class NoisyDense(keras.layers.Layer):
         scale = input_shape[-1] ** -0.5
 
         def mean_and_sigma(name: str, shape: tuple[int, ...]) -> tuple[Any, Any]:
-            mean, sigma = (
-                keras.initializers.RandomUniform(-scale, scale),
-                keras.initializers.Constant(self.sigma * scale),
-            )
+            mean = keras.initializers.RandomUniform(-scale, scale)
+            sigma = keras.initializers.Constant(self.sigma * scale)
             return (
                 self.add_weight(name=name, shape=shape, initializer=mean),
                 self.add_weight(name=f"{name}_sigma", shape=shape, initializer=sigma),
@@ -132,8 +137,10 @@ class NoisyDense(keras.layers.Layer):
         noisy = bool(training) if phase is None else phase.stochastic
         noise = self._noise(tf.zeros((1, inputs.shape[-1] + self.units), outputs.dtype), training=noisy)
         if noisy:
-            before, after = tf.split(tf.sign(noise) * tf.sqrt(tf.abs(noise)), [inputs.shape[-1], self.units], -1)
-            outputs += (tf.matmul(inputs * before, self.kernel_sigma) + self.bias_sigma) * after
+            # The kernel's noise is the outer product of these two vectors, so it need not be formed.
+            factors = tf.sign(noise) * tf.sqrt(tf.abs(noise))
+            input_noise, output_noise = tf.split(factors, [inputs.shape[-1], self.units], -1)
+            outputs += (tf.matmul(inputs * input_noise, self.kernel_sigma) + self.bias_sigma) * output_noise
         return self.activation(outputs)
 
     def get_config(self) -> dict[str, Any]:

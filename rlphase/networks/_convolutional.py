@@ -11,8 +11,11 @@ from rlphase.phase import PhaseContext
 from rlphase.spaces._images import Axes, Image
 
 SMALLEST_IMAGE = 36
-_FIRST_DEVIATION, _LEAST_DEVIATION = 1 / 4, 1 / 32
-"""As shares of the range of a pixel."""
+"""The shortest side that NatureCNN's three convolutions fit into."""
+
+# The initial and the lowest standard deviation of `CentredPixels`, as shares of the range of a pixel.
+_FIRST_DEVIATION = 1 / 4
+_LEAST_DEVIATION = 1 / 32
 
 
 def _convolution(filters: int, kernel: Any, strides: Any = 1, padding: str = "valid") -> Any:
@@ -44,7 +47,8 @@ class NatureCNN(Network):
         low, high = pixel_range or (0, 255)
         check_number("The start of pixel_range", low)
         check_number("The end of pixel_range", high, low, above=True)
-        self.assumes_range, self._channels_first = pixel_range is None, channels_first
+        self.assumes_range = pixel_range is None
+        self._channels_first = channels_first
         self.scale = PixelScale(float(low), float(high))
         self.stack = [
             _convolution(32, 8, 4),
@@ -55,6 +59,7 @@ class NatureCNN(Network):
         ]
 
     def _axes(self, shape: tuple[int, ...]) -> Axes:
+        """Which axes of an image are its channels, height and width. Channels last is tried first."""
         if not 2 <= len(shape) <= 4:
             raise ValueError(f"NatureCNN needs images, got inputs of shape {shape}. Use rlphase.networks.MLP.")
         axes = Axes(shape, channels_first=bool(self._channels_first) and len(shape) > 2)
@@ -77,9 +82,12 @@ class NatureCNN(Network):
 
 
 class PixelScale(keras.layers.Layer):
+    """Maps pixels from `low..high` to 0..1."""
+
     def __init__(self, low: float, high: float) -> None:
         super().__init__(dtype="float32")
-        self._low, self._high = low, high
+        self._low = low
+        self._high = high
 
     def call(self, pixels: tf.Tensor) -> tf.Tensor:
         shifted = pixels - self._low if self._low else pixels
@@ -101,7 +109,7 @@ def small_cnn(height: int, width: int) -> list[Any]:
 
 
 class CentredPixels(Network):
-    """Gives an image as `[B, H, W, C]`: each pixel less its own mean, and all divided by one deviation.
+    """Normalises images to `[B, H, W, C]`: subtracts each pixel's own mean, and divides by one standard deviation.
 
     So a still background is zero, and what moves stands out, however small it is. The statistics are means
     over all training passes so far. Before the first, they follow from the bounds.
@@ -118,10 +126,12 @@ class CentredPixels(Network):
 
         shape = self._image.axes.channels_last(tf.zeros((1, *input_shape[1:]))).shape[1:]
         self.mean = statistic("mean", shape, (self._image.low + self._image.high) / 2)
-        self.variance, self.passes = statistic("variance", (), _FIRST_DEVIATION**2), statistic("passes", (), 0.0)
+        self.variance = statistic("variance", (), _FIRST_DEVIATION**2)
+        self.passes = statistic("passes", (), 0.0)
 
     def call(self, inputs: Any, state: Any, *, phase: PhaseContext) -> tuple[Any, Any]:
-        pixels, span = self._image.axes.channels_last(inputs), self._image.high - self._image.low
+        pixels = self._image.axes.channels_last(inputs)
+        span = self._image.high - self._image.low
         if phase.training:
             self.passes.assign_add(1.0)
             self.mean.assign_add((tf.stop_gradient(tf.reduce_mean(pixels, axis=0)) - self.mean) / self.passes)

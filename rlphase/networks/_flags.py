@@ -1,4 +1,4 @@
-"""Which flag a phase holds for each kind of layer, and how the layer's `call` is given it."""
+"""Which `training` flag each kind of layer gets in a phase, and how the flag is passed to its `call`."""
 
 import functools
 import inspect
@@ -18,7 +18,7 @@ _rejecting_flag: weakref.WeakSet[Any] = weakref.WeakSet()
 
 
 def parameters(kind: Any) -> frozenset[str]:
-    """The names that a layer class's `call` takes."""
+    """The names of the parameters of a layer class's `call`, with "**" for its `**kwargs`."""
     return _cached_parameters(kind)
 
 
@@ -30,15 +30,22 @@ def _cached_parameters(kind: Any) -> frozenset[str]:
 
 
 def takes_flag(layer: Any) -> bool:
+    """Whether the layer's `call` can be told the phase or `training`."""
     return bool(parameters(type(layer)) & {"phase", "training", _ANY_KEYWORD})
 
 
 def keeps_statistics(layer: Any) -> bool:
+    """Whether the layer is a batch or spectral normalisation, of Keras or of Addons."""
     kinds = type(layer).__mro__
     return any(kind.__name__.endswith(("BatchNormalization", "SpectralNormalization")) for kind in kinds)
 
 
 def training_flag(layer: Any, phase: PhaseContext) -> bool:
+    """The `training` argument that a layer gets in a phase.
+
+    In Keras' own layers, other than those with statistics, the flag switches noise on, so they get `phase.stochastic`.
+    A layer that runs a user's code may mean anything by it, and gets `phase.training`.
+    """
     if keeps_statistics(layer):
         return phase.training and layer.trainable
     stock = next(kind for kind in type(layer).__mro__ if _keras_compat.is_stock(kind))
@@ -65,10 +72,11 @@ def call_with_flags(layer: Any, call: Callable[..., Any], phase: PhaseContext, a
     except TypeError as error:
         if "argument 'training'" not in str(error):
             raise
-    # This shows in the pass that builds the layer, which is safe to repeat.
+    # The error comes in the pass that builds the layer, so the call is safe to repeat.
     _rejecting_flag.add(layer)
     return call(*args, **kwargs)
 
 
 def describe_layer(layer: Any) -> str:
+    """The layer's class and name, for a message."""
     return f"{type(layer).__name__} {layer.name!r}"

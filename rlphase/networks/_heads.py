@@ -19,7 +19,12 @@ class Float32(Network):
 
 
 class LinearHead(Network):
-    """Gives `[B, units]`. A small `gain` starts a policy near uniform."""
+    """A linear layer on the flattened features, in float32. It gives `[B, units]`.
+
+    Args:
+        units: the width of the output.
+        gain: scales the initial weights. A small one starts a policy near uniform.
+    """
 
     def __init__(self, units: int, *, gain: float = 1.0) -> None:
         super().__init__()
@@ -31,7 +36,7 @@ class LinearHead(Network):
 
 
 class GaussianHead(LinearHead):
-    """Gives means and, joined after them, log standard deviations that do not depend on the inputs."""
+    """Gives `[B, 2 * units]`: the means of a Gaussian, then its log standard deviations, which ignore the inputs."""
 
     def __init__(self, units: int, *, gain: float, log_std: float) -> None:
         super().__init__(units, gain=gain)
@@ -44,7 +49,7 @@ class GaussianHead(LinearHead):
 
 
 class ActionValueHead(Network):
-    """Gives `[B, A, *shape]`; if dueling, as a value plus centred advantages.
+    """Gives action values `[B, A, *shape]`. If dueling, they are a state value plus centred advantages.
 
     Both come from one linear layer on the torso's features. That is the way that Wang et al. (2016) combine
     them, without the hidden layer that they give each of the two streams.
@@ -52,8 +57,10 @@ class ActionValueHead(Network):
 
     def __init__(self, actions: int, shape: tuple[int, ...], *, dueling: bool, noisy: bool) -> None:
         super().__init__()
-        self._shape, self._dueling = (actions + dueling, *shape), dueling
-        self.dense = (NoisyDense if noisy else keras.layers.Dense)(math.prod(self._shape), dtype="float32")
+        self._dueling = dueling
+        self._shape = (actions + 1 if dueling else actions, *shape)
+        layer_class = NoisyDense if noisy else keras.layers.Dense
+        self.dense = layer_class(math.prod(self._shape), dtype="float32")
 
     def call(self, inputs: Any, state: Any, *, phase: PhaseContext) -> tuple[Any, Any]:
         outputs = tf.reshape(self.dense(join(inputs)), [-1, *self._shape])

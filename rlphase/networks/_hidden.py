@@ -1,6 +1,7 @@
 """Layers that a network calls but Keras does not track: those in closures, globals and plain objects.
 
-The network adopts what can change in them, so that it is trained, synchronised and saved with the rest.
+Such a layer is called hidden here. The network adopts whatever can change in it, so that it is trained, synchronised
+and saved with the rest: the whole layer if its weights can change, and otherwise only its seeds.
 """
 
 import dataclasses
@@ -17,7 +18,14 @@ from rlphase.phase import PhaseContext
 
 @dataclasses.dataclass
 class _Record:
-    """What the passes of one network have shown."""
+    """What the passes of one network have found out about its hidden layers.
+
+    Attributes:
+        modes: the `(training, stochastic)` of each phase that has run. Only a new one may reach new layers.
+        constants: the hidden layers whose weights never change, which the network has not adopted.
+        settled: the hidden layers that are built and have been examined.
+        found_any: whether any hidden layer had weights or seeds.
+    """
 
     modes: set[tuple[bool, bool]] = dataclasses.field(default_factory=set)
     constants: list[Any] = dataclasses.field(default_factory=list)
@@ -30,6 +38,7 @@ def _record(network: Any) -> _Record:
 
 
 def has_hidden_layers(network: Any) -> bool:
+    """Whether a pass has met a hidden layer with weights or seeds."""
     return _record(network).found_any
 
 
@@ -39,6 +48,7 @@ def constant_weights(network: Any) -> list[tf.Variable]:
 
 
 def adopt_constants(network: Any) -> None:
+    """Makes the frozen hidden layers the network's own after all, so that they are saved and copied with it."""
     record = _record(network)
     for layer in record.constants:
         _keras_compat.adopt_layer(network, layer)
@@ -46,10 +56,11 @@ def adopt_constants(network: Any) -> None:
 
 
 def adopt(network: Any, called: Sequence[Any], phase: PhaseContext) -> None:
-    """Takes in the layers that a pass has `called` and that were not known when it began, outermost first."""
-    record, mode = _record(network), (phase.training, phase.stochastic)
+    """Adopts the untracked layers that a pass has `called`, outermost first. Refuses one that each pass makes anew."""
+    record = _record(network)
+    mode = (phase.training, phase.stochastic)
     for layer in called:
-        is_new = layer not in record.settled and _take_in(network, layer)
+        is_new = layer not in record.settled and _adopt_one(network, layer)
         if layer.built:
             record.settled.add(layer)
         if not is_new:
@@ -63,8 +74,8 @@ def adopt(network: Any, called: Sequence[Any], phase: PhaseContext) -> None:
     record.modes.add(mode)
 
 
-def _take_in(network: Any, layer: Any) -> bool:
-    """Returns whether the layer had anything new to the network."""
+def _adopt_one(network: Any, layer: Any) -> bool:
+    """Adopts a layer or its seeds, and returns whether it had weights or seeds that were new to the network."""
     tracked = _keras_compat.sublayers(network)
     if any(layer is each for each in tracked):
         return False
@@ -89,11 +100,11 @@ def _take_in(network: Any, layer: Any) -> bool:
 
 
 def _may_write(layer: Any) -> bool:
-    """Writes outside training are refused, so a layer that writes has to be told of training."""
+    """Whether a layer may change its own state. Only training allows that, so it must take the `training` flag."""
     return layer.trainable and takes_flag(layer) and bool(_keras_compat.own_state(layer))
 
 
 def _has_no_noise(layer: Any) -> bool:
-    """Whether this is a stock layer whose rates of dropout are all zero."""
+    """Whether this is one of Keras' own layers, whose rates of dropout are all zero."""
     rates = [getattr(layer, name) for name in ("rate", "dropout", "recurrent_dropout") if hasattr(layer, name)]
     return _keras_compat.is_stock(type(layer)) and bool(rates) and not any(rates)

@@ -1,4 +1,4 @@
-"""The base class of everything that an agent calls."""
+"""`Network`, the base class of every model that an agent runs, and its unrolling over time."""
 
 import contextlib
 import contextvars
@@ -68,18 +68,11 @@ class Network(keras.layers.Layer):
         return [*_added_losses.get(self, ()), *_keras_compat.regularizer_losses(self)]
 
     def _run(self, phase: PhaseContext, example: Callable[[], Any], compute: Callable[[], Any]) -> Any:
+        """Runs `compute()` as one forward pass. `example()` gives the inputs of one time step, to build with."""
         check_phase(phase)
         outermost = _scope.current() is None
-        if self not in _added_losses:
-            # A pass can only undo its writes to variables that exist before it starts.
-            inputs = example()
-            with _scope.forward_pass(self, EVAL, building=True), _scope.changed(losses=[]):
-                if not self.built and type(self).build is not Network.build:
-                    self.build(tf.nest.map_structure(lambda x: tuple(x.shape), inputs))
-                self.built = True
-                if outermost:
-                    self._step(inputs, self._state(None, inputs), EVAL)
-            _added_losses[self] = []
+        if not has_run(self):
+            self._create_variables(example(), outermost=outermost)
         with _scope.forward_pass(self, phase) as scope:
             results = compute()
         if outermost:
@@ -88,7 +81,18 @@ class Network(keras.layers.Layer):
                 listener(self, phase)
         return results
 
+    def _create_variables(self, inputs: Any, *, outermost: bool) -> None:
+        """Builds the layers in a pass of their own, since a pass can only protect the variables that it starts with."""
+        with _scope.forward_pass(self, EVAL, building=True), _scope.changed(losses=[]):
+            if not self.built and type(self).build is not Network.build:
+                self.build(tf.nest.map_structure(lambda x: tuple(x.shape), inputs))
+            self.built = True
+            if outermost:  # An inner network is about to run anyway, as part of the outer one's step.
+                self._step(inputs, self._state(None, inputs), EVAL)
+        _added_losses[self] = []
+
     def _state(self, state: Any, inputs: Any) -> Any:
+        """The given state as tensors, or for None the initial state for the batch size of the inputs."""
         if state is not None:
             return _as_tensors(state)
         first = tf.nest.flatten(inputs)[0]
@@ -98,7 +102,9 @@ class Network(keras.layers.Layer):
         return self._checked_call(self.encode(inputs, phase=phase), state, phase)
 
     def _checked_call(self, inputs: Any, state: Any, phase: PhaseContext) -> tuple[Any, Any]:
-        name, leaves = type(self).__name__, tf.nest.flatten(state)
+        """`call`, with an error unless it returns outputs and a state of the shapes that it was given."""
+        name = type(self).__name__
+        leaves = tf.nest.flatten(state)
         with _scope.changed(**({"in_time_step": True} if leaves else {})):
             result = self.call(inputs, state, phase=phase)
         if not isinstance(result, tuple | list) or len(result) != 2:
@@ -118,7 +124,8 @@ class Network(keras.layers.Layer):
         encoded = self.encode(fold_time(inputs), phase=phase)
         if not tf.nest.flatten(state):
             return unfold_time(self._checked_call(encoded, state, phase)[0], resets), state
-        encoded, initial = unfold_time(encoded, resets), self._state(None, inputs)
+        encoded = unfold_time(encoded, resets)
+        initial = self._state(None, inputs)
 
         def step(time: Any, state: Any) -> tuple[Any, tf.Tensor, Any]:
             def now(nest: Any) -> Any:
@@ -136,7 +143,7 @@ class Network(keras.layers.Layer):
 
 
 def _scan(step: Callable[[Any, Any], tuple], state: Any, resets: tf.Tensor) -> tuple[Any, Any, Any]:
-    """Runs `step` over time, and stacks its outputs and losses as `[T, ...]`."""
+    """Loops `step` over time, and returns its outputs and losses, stacked as `[T, ...]`, and the last state."""
     length = tf.shape(resets)[1] if resets.shape[1] is None else resets.shape[1]
     # The first step runs outside the loop: cells draw their dropout masks in it, and it shows the shapes.
     *first, state = step(0, state)
@@ -159,6 +166,7 @@ def _scan(step: Callable[[Any, Any], tuple], state: Any, resets: tf.Tensor) -> t
 
 
 def where_rows(rows: tf.Tensor, chosen: Any, others: Any) -> Any:
+    """For nests of `[B, ...]` tensors, takes a row from `chosen` where `rows` is true, and else from `others`."""
     leaves = [
         tf.where(tf.reshape(rows, [-1] + [1] * (other.shape.rank - 1)), choice, other)
         for choice, other in zip(tf.nest.flatten(chosen), tf.nest.flatten(others))
@@ -178,6 +186,8 @@ def unroll_from(
 
 
 def _as_tensors(nest: Any) -> Any:
+    """Converts arrays and numbers to tensors, and their float64 to float32. Tensors stay as they are."""
+
     def convert(leaf: Any) -> Any:
         if tf.is_tensor(leaf):
             return leaf
@@ -189,7 +199,7 @@ def _as_tensors(nest: Any) -> Any:
 
 @contextlib.contextmanager
 def passes_heard_by(listener: Callable[[Network, PhaseContext], None]) -> Iterator[None]:
-    """Tells `listener` the network and the phase of each outermost forward pass inside the block."""
+    """Calls `listener(network, phase)` after each forward pass in the block that is not part of another pass."""
     token = _pass_listeners.set((*_pass_listeners.get(), listener))
     try:
         yield
@@ -198,10 +208,12 @@ def passes_heard_by(listener: Callable[[Network, PhaseContext], None]) -> Iterat
 
 
 def has_run(network: Network) -> bool:
+    """Whether the network has made a pass, and so has its variables."""
     return network in _added_losses
 
 
 def has_state(network: Network) -> bool:
+    """Whether the network is recurrent."""
     return bool(tf.nest.flatten(network.initial_state(1)))
 
 
@@ -212,5 +224,5 @@ def networks_holding(variables: Sequence[tf.Variable]) -> list[Network]:
 
 
 def penalties(*networks: Network) -> Any:
-    """What the networks' layers add to the loss of the pass just made."""
+    """The sum of the networks' `losses`: their regularisers, and what their latest pass gave to `add_loss`."""
     return sum((tf.cast(tf.reduce_sum(loss), tf.float32) for net in networks for loss in net.losses), 0.0)

@@ -1,4 +1,4 @@
-"""Keras' recurrent layers and models, one time step at a time, with their state in the open."""
+"""Runs Keras' recurrent layers and models one time step at a time, with the state passed in and out."""
 
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -19,11 +19,12 @@ WAYS_TO_CARRY_STATE = (
 
 
 def is_recurrent(layer: Any) -> bool:
+    """Whether a layer is an RNN layer or a cell."""
     return isinstance(layer, keras.layers.RNN) or hasattr(layer, "state_size")
 
 
 def overrides(layer: Any, *methods: str) -> bool:
-    """Whether a class of the user's defines any of these methods."""
+    """Whether any of these methods is defined by a user's class, among the classes of a layer."""
     custom = [kind for kind in type(layer).__mro__ if not _keras_compat.is_stock(kind) and kind is not object]
     return any(name in vars(kind) for kind in custom for name in methods)
 
@@ -52,7 +53,7 @@ def in_steps(layer: Any) -> Network:
 
 
 class Cell(Network):
-    """A cell, or the cell of an RNN layer."""
+    """A recurrent cell, or the cell of an RNN layer, as a network with state."""
 
     def __init__(self, layer: Any) -> None:
         super().__init__()
@@ -65,6 +66,8 @@ class Cell(Network):
         return self._initial_state_of(self.cell, batch_size)
 
     def _initial_state_of(self, recurrent: Any, batch_size: Any) -> Any:
+        """Zeros, unless the layer or cell `recurrent` overrides `get_initial_state`."""
+
         def zeros(size: Any) -> Any:
             if isinstance(size, Sequence):
                 return [zeros(entry) for entry in size]
@@ -94,11 +97,16 @@ class Cell(Network):
 
 
 class CustomRNN(Cell):
-    """A subclass of an RNN layer. Its own `call` runs on each step, and the stock `call` under it carries the state."""
+    """A user's subclass of an RNN layer.
+
+    Its own `call` runs on sequences of length 1. Where that calls `super().call`, one step of the cell runs instead,
+    from the network's state.
+    """
 
     def __init__(self, layer: Any) -> None:
         super().__init__(layer)
-        self.layer, self._features = layer, 0
+        self.layer = layer
+        self._features = 0
 
     def initial_state(self, batch_size: Any) -> Any:
         holder = self.layer if overrides(self.layer, "get_initial_state") else self.cell
@@ -125,14 +133,15 @@ class CustomRNN(Cell):
             outputs = outputs[:, None] if layer.return_sequences else outputs
             return [outputs, *tf.nest.flatten(next_state)] if layer.return_state else outputs
 
-        with _keras_compat.intercepted(next(filter(_keras_compat.is_stock, type(self.layer).__mro__)), "call", step):
+        keras_class = next(filter(_keras_compat.is_stock, type(self.layer).__mro__))
+        with _keras_compat.intercepted(keras_class, "call", step):
             outputs = self.layer(inputs[:, None])
         if len(next_states) != 1:
             raise ValueError(self._refusal("does not run `super().call` exactly once"))
         return _last_step(outputs), next_states[0]
 
     def faults(self) -> list[str]:
-        """Compares a few steps with the layer's own result on their sequence, which differs if it looks across time."""
+        """For the audit: a message if the layer gives other outputs step by step than on a whole sequence."""
         if self.layer.stateful or not self._features:
             return []
         sequences = tf.random.stateless_normal((2, 3, self._features), (0, 0))
@@ -163,7 +172,10 @@ def declared_inputs(layer: Any) -> list[Any]:
 
 
 def count_states(model: Any) -> int:
-    """How many of a Functional model's last inputs have the shapes of its last outputs. One of each must remain."""
+    """How many state tensors a Functional model has: last inputs with the shapes of its last outputs.
+
+    The first input and the first output are never state.
+    """
     inputs = declared_inputs(model)
     if len(inputs) < 2 or isinstance(model.input, dict) or isinstance(model.output, dict):
         return 0
@@ -180,13 +192,15 @@ class ExplicitState(Network):
 
     def __init__(self, model: Any, states: int) -> None:
         super().__init__()
-        self.model, self._states = model, states
+        self.model = model
+        self._states = states
 
     def initial_state(self, batch_size: Any) -> Any:
         return [tf.zeros((batch_size, *entry.shape[1:]), entry.dtype) for entry in self.model.inputs[-self._states :]]
 
     def call(self, inputs: Any, state: Any, *, phase: PhaseContext) -> tuple[Any, Any]:
-        given, declared = tf.nest.flatten(inputs), self.model.inputs[: -self._states]
+        given = tf.nest.flatten(inputs)
+        declared = self.model.inputs[: -self._states]
         if len(given) != len(declared):
             raise ValueError(
                 f"{describe_layer(self.model)} takes {len(declared)} inputs before its state, but gets {len(given)}. "

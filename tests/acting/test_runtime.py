@@ -1,6 +1,8 @@
 """Acting in NumPy gives what TensorFlow gives, on the weights as they are now."""
 
+import inspect
 import re
+from concurrent.futures import ThreadPoolExecutor
 
 import gymnasium as gym
 import keras
@@ -8,81 +10,13 @@ import numpy as np
 import pytest
 import tensorflow as tf
 from gymnasium import spaces
+from tensorflow.python import pywrap_tfe
 
 import rlphase
 from rlphase import EXPLORE, Phases, _keras_compat
-from rlphase._numpy import NumPyProgram, Untranslatable
-from rlphase._numpy._ops import TRANSLATIONS
 from tests.kit import AGENTS, TORQUE, Wander, agent_values, env_for, identical, layers, recurrent, small, tricky
 
 pytestmark = pytest.mark.filterwarnings("ignore:Dropout and noise in the actor")
-raw = tf.raw_ops
-ONE_OPERAND = (
-    "Abs Cos Elu Exp Expm1 Floor LeakyRelu Log Log1p LogSoftmax Neg Reciprocal Relu Relu6 Round Rsqrt Selu Sigmoid "
-    "Sign Sin Softmax Softplus Softsign Sqrt Square Tanh ZerosLike"
-)
-TWO_OPERANDS = (
-    "Add AddV2 Equal FloorDiv FloorMod Greater GreaterEqual Less LessEqual Maximum Minimum Mul NotEqual Pow RealDiv "
-    "SquaredDifference Sub"
-)
-ARGUMENT = {"LogSoftmax": "logits", "Softmax": "logits"}
-ARGUMENT |= dict.fromkeys(("Elu", "LeakyRelu", "Relu", "Relu6", "Selu", "Softplus", "Softsign"), "features")
-
-
-def every_op(x, y, ids, table):
-    results = [getattr(raw, name)(**{ARGUMENT.get(name, "x"): x}) for name in ONE_OPERAND.split()]
-    results += [getattr(raw, name)(x=x, y=y) for name in TWO_OPERANDS.split()]
-    results += [reduce(x, axis) for reduce in (tf.reduce_sum, tf.reduce_min, tf.reduce_max) for axis in (None, -1)]
-    results += [tf.reduce_mean(x, [0, 2], keepdims=True), tf.reduce_all(x > y, 1), tf.reduce_any(x > y, 0)]
-    results += [
-        (x > 0) & (y > 0),
-        (x > 0) | ~(y > 0),
-        tf.where(x > y, x, 1.0),
-        tf.add_n([x, y, x]),
-        tf.cast(x, "int32"),
-    ]
-    results += [x[1], x[:, ::-1, None], x[..., 1:-1:2], x[0, 1, 2], tf.slice(x, [1, 0, 1], [-1, 2, 2])]
-    results += [*tf.unstack(x, axis=-2), *tf.split(x, 2, -1), *tf.split(x, [1, -1], 1), *tf.split(x, 1, 0)]
-    results += [tf.stack([x, y], -1), tf.concat([x, y], 1), tf.transpose(x, [2, 0, 1]), tf.tile(x, [1, 2, 1])]
-    results += [tf.squeeze(tf.expand_dims(x, 1)), tf.broadcast_to(x[:1], x.shape), tf.fill([2], x[0, 0, 0])]
-    results += [tf.reshape(x, [-1, 6])]
-    results += [tf.argmax(x, 1), tf.one_hot(ids - 1, 2), tf.gather(x, ids, axis=1), table.sparse_read(ids)]
-    results += [tf.matmul(x, y, adjoint_b=True), tf.matmul(x[0], y[1], transpose_a=True), x[0] @ tf.exp(table)]
-    rows = tf.tile(x[0], [100, 64])  # Enough to be multiplied in blocks.
-    results += [tf.einsum("abc,cd->abd", x, table), tf.nn.bias_add(x, y[0, 0]), rows @ tf.transpose(rows[:8]) / 64]
-    return results
-
-
-def test_each_op_gives_what_tensorflow_gives():
-    generator = np.random.default_rng(0)
-    x, y = generator.normal(0, 4, (2, 2, 3, 4)).astype(np.float32)
-    x[0, 0, :2] = y[0, 0, 0], 0.0
-    ids, table = np.array([2, 0], np.int32), tf.Variable(generator.normal(size=(4, 2)), dtype=tf.float32)
-    trace = tf.function(lambda *arrays: every_op(*arrays, table), autograph=False).get_concrete_function(x, y, ids)
-    assert set(TRANSLATIONS) <= {op.type for op in trace.graph.get_operations()}
-    program = NumPyProgram(trace)
-    for found, expected in zip(program(program.read_weights(), [x, y, ids]), every_op(x, y, ids, table), strict=True):
-        assert (found.dtype, found.shape) == (np.asarray(expected).dtype, np.shape(expected))
-        np.testing.assert_allclose(found, expected, rtol=1e-4, atol=1e-5)
-
-
-@pytest.mark.parametrize(
-    ("function", "words"),
-    [
-        (lambda x, variable: x + tf.random.normal([2]), "RandomStandardNormal"),
-        (lambda x, variable: x + variable.assign_add(1.0), "AssignAddVariableOp"),
-        (lambda x, variable: x + variable.assign(x[0]), "changes a variable"),
-        (lambda x, variable: tf.cast(x, tf.bfloat16), "bfloat16"),
-        (lambda x, variable: tf.cumsum(x), "Cumsum"),
-        (lambda x, variable: tf.numpy_function(np.sin, [x], tf.float32), "PyFunc"),
-    ],
-)
-def test_what_numpy_cannot_do_is_named(function, words):
-    variable = tf.Variable(1.0)
-    trace = tf.function(lambda x: [function(x, variable)], autograph=False).get_concrete_function(tf.ones(2))
-    with pytest.raises(Untranslatable, match=words):
-        NumPyProgram(trace)
-
 
 NESTED = spaces.Dict(a=spaces.Discrete(3, start=1), b=spaces.Box(-1, 1, (2,), np.float64), c=spaces.MultiBinary(2))
 MIXED = spaces.Tuple([spaces.MultiDiscrete([2, 3]), TORQUE])
@@ -157,6 +91,30 @@ def test_it_never_acts_on_stale_weights(act_with, tmp_path):
     assert agent.act(np.ones(3))[0] == 1
 
 
+@pytest.mark.parametrize("way", ["assign", "raw op", "compiled", "thread"])
+def test_weights_that_change_between_the_steps_of_one_batch_are_used(way):
+    agent = small("DQN", mode="graph", torso=list, settings={"epsilon": 0.0, "dueling": False, "act_with": "numpy"})
+    bias = _keras_compat.raw(agent.networks["online"].trainable_weights[-1])
+    biases = [tf.constant([1e3, 0.0]), tf.constant([0.0, 1e3])]
+    write = {
+        "assign": bias.assign,
+        "raw op": lambda value: tf.raw_ops.AssignVariableOp(resource=bias.handle, value=value),
+        "compiled": tf.function(bias.assign, autograph=False),
+        "thread": lambda value: ThreadPoolExecutor(1).submit(bias.assign, value).result(),
+    }[way]
+
+    class Switching(Noting):
+        def step(self, action):
+            write(biases[len(self.actions) % 2])
+            return super().step(action)
+
+    env = Switching()
+    write(biases[1])
+    rlphase.parts.Collector(env, agent.actor, np.random.default_rng(0)).collect(6)
+    assert env.actions == [1, 0, 1, 0, 1, 0]
+    assert inspect.isbuiltin(pywrap_tfe.TFE_Py_Execute), "TensorFlow is left as it was found"
+
+
 def test_a_loop_that_changes_weights_after_an_update_acts_on_them():
     class Meddling(rlphase.DQN):
         def train_loop(self, collector):
@@ -202,6 +160,14 @@ def cumulative():
 def test_the_summary_says_how_it_acts(torso, settings, words, capsys):
     small("DQN", mode="auto", torso=torso, settings=settings).summary()
     assert re.search(words, capsys.readouterr().out)
+
+
+def test_the_choice_counts_arithmetic_and_not_weights():
+    def reason(space, torso):
+        return small("DQN", Wander(space), mode="auto", torso=torso).actor.why_tensorflow(explore=False)
+
+    assert reason(spaces.Discrete(50_000), lambda: layers.Embedding(50_000, 8)) is None
+    assert reason(spaces.Box(-1, 1, (256, 32)), lambda: layers.Dense(64)) == "the network is large"
 
 
 def test_numpy_by_force_names_what_it_cannot_run():
