@@ -35,12 +35,14 @@ class Compiler:
 
     Args:
         mode: one of `MODES`. "auto" is XLA, except for programs that it would run slowly or cannot compile.
-        device: where the programs run. By default, the device that is current when the compiler is made.
+
+    Attributes:
+        device: where the programs run, which is the device that was current when the compiler was made.
     """
 
-    def __init__(self, mode: str, *, device: str | None = None) -> None:
+    def __init__(self, mode: str) -> None:
         self.mode = mode
-        self.device = device or _tf_internals.current_device()
+        self.device = _tf_internals.current_device()
         self._calls: dict[Hashable, ArrayFunction] = {}
         self._expects_convolutions = False
 

@@ -47,7 +47,8 @@ with tf.device("/CPU:1"):
 agent.train(Wander(), 12, progress=False)
 with tf.device("/CPU:0"):
     agent.train(Wander(), 4, progress=False)
-rlphase.clone_behavior(agent, rlphase.Demonstrations.record(lambda _: 0, Wander(), 2, seed=0), epochs=1, progress=False)
+demonstrations = rlphase.Demonstrations.record(lambda _: 0, Wander(), 2, seed=0)
+rlphase.clone_behavior(agent, demonstrations, updates=1, progress=False)
 print(*{variable.device[-5:] for group in agent.registry.all_variables().values() for variable in group})
 
 def elsewhere():

@@ -43,6 +43,7 @@ class Actor:
 
     def __init__(self, policy: Policy, preprocessor: Preprocessor, compiler: Compiler, act_with: str = "auto") -> None:
         self.preprocessor = preprocessor
+        self.device = compiler.device
         self._compiler = compiler
         self._act_with = act_with
         self._predicted: Nest = None

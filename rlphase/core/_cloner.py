@@ -53,18 +53,19 @@ class Cloner:
         self._unpack = functools.partial(_unpack, spec_of(actor))
         self._length = sequence_length if actor.policy.recurrent else 1
         self._examples = -(-batch_size // self._length)
-        self._clock, self._compiler = Clock(), Compiler(mode)
-        self.optimizer = attach(
-            optimizer,
-            self._network.weights,
-            seed=seed,
-            clock=self._clock.now,
-            penalized=[self._network],
-            has_kl=False,
-            holder="the loss of behaviour cloning",
-        )
-        # It is told of no optimizer, or it would warn of a critic's head, which rightly stands still.
-        self._updater = Updater(self._train_step, self._clock, self._compiler, {})
+        with tf.device(actor.device):
+            self._clock, self._compiler = Clock(), Compiler(mode)
+            self.optimizer = attach(
+                optimizer,
+                self._network.weights,
+                seed=seed,
+                clock=self._clock.now,
+                penalized=[self._network],
+                has_kl=False,
+                holder="the loss of behaviour cloning",
+            )
+            # It is told of no optimizer, or it would warn of a critic's head, which rightly stands still.
+            self._updater = Updater(self._train_step, self._clock, self._compiler, {})
 
     def learn(self, steps: DemonstratedSteps, generator: np.random.Generator, updates: int) -> float:
         """Returns the mean loss."""
