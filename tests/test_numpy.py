@@ -49,6 +49,7 @@ def of_moderate_floats(x, y, ids, table, axis):
 
 
 @pytest.mark.parametrize("seed", range(4))
+@pytest.mark.lowest
 def test_each_op_gives_what_tensorflow_gives(seed):
     generator = np.random.default_rng(seed)
     dtype = [np.float32, np.float64][seed % 2]

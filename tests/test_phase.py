@@ -6,6 +6,8 @@ import tensorflow as tf
 from rlphase import EVAL, EXPLORE, TRAIN, PhaseContext, Phases
 from rlphase.schedules import Linear
 
+pytestmark = pytest.mark.keras2
+
 
 def test_the_named_phases_and_their_probes():
     assert dataclasses.astuple(TRAIN) == (True, True, True, True)

@@ -72,8 +72,15 @@ def trained_weights():
     return agent_values(agent)
 
 
-def test_an_agent_learns_the_same_without_the_private_names(tmp_path):
+@pytest.mark.lowest
+def test_this_tensorflow_has_the_private_names():
+    inside = tf.function(lambda: _tf_internals.inside_xla(), jit_compile=True)
+    assert inside()
     assert _tf_internals.has_fast_calls()
+    assert _tf_internals.write_methods()
+
+
+def test_an_agent_learns_the_same_without_the_private_names(tmp_path):
     assert python("-c", WITHOUT_PRIVATE_NAMES, tmp_path / "weights.npz") == "1\n"
     with np.load(tmp_path / "weights.npz") as public:
         for found, expected in zip(public.values(), trained_weights(), strict=True):

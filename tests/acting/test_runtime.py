@@ -76,6 +76,7 @@ class Noting(gym.Wrapper):
 
 
 @pytest.mark.parametrize("act_with", ["numpy", "tensorflow"])
+@pytest.mark.lowest
 def test_it_never_acts_on_stale_weights(act_with, tmp_path):
     settings = {"epsilon": 0.0, "dueling": False, "act_with": act_with}
     agent, env = small("DQN", mode="graph", torso=lambda: layers.Dense(2), settings=settings), Noting()
@@ -92,6 +93,7 @@ def test_it_never_acts_on_stale_weights(act_with, tmp_path):
 
 
 @pytest.mark.parametrize("way", ["assign", "raw op", "compiled", "thread"])
+@pytest.mark.lowest
 def test_weights_that_change_between_the_steps_of_one_batch_are_used(way):
     agent = small("DQN", mode="graph", torso=list, settings={"epsilon": 0.0, "dueling": False, "act_with": "numpy"})
     bias = _keras_compat.raw(agent.networks["online"].trainable_weights[-1])

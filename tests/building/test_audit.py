@@ -9,6 +9,8 @@ import rlphase
 from rlphase import EVAL
 from tests.kit import TORQUE, TWO, VECTOR, Wander, layers, recurrent, small, tricky
 
+pytestmark = pytest.mark.keras2
+
 
 class AlwaysNoisy(layers.Layer):
     def call(self, inputs):

@@ -319,6 +319,7 @@ def addons(name, **options):
     ],
     ids=["Nadam", "Lookahead", "MovingAverage", "SWA"],
 )
+@pytest.mark.keras2
 def test_optimizers_with_hidden_state_resume_exactly(optimizer, tmp_path):
     agent, env = plain(optimizer=optimizer()), Wander()
     agent.train(env, 16, progress=False)
@@ -336,12 +337,14 @@ def test_nadams_slots_have_one_order_in_every_keras(tmp_path):
 
 
 @pytest.mark.skipif(_keras_compat.KERAS_3, reason="needs Keras 2")
+@pytest.mark.keras2
 def test_keras_2s_nadam_says_that_it_does_not_resume_exactly(tmp_path):
     (agent := plain(optimizer=keras.optimizers.Nadam())).save(tmp_path / "old")
     with pytest.warns(UserWarning, match="does not resume exactly.*legacy.Nadam"):
         agent.restore(tmp_path / "old")
 
 
+@pytest.mark.keras2
 def test_lookahead_starts_from_the_weights_that_were_taken(saved):
     agent = plain(optimizer=(optimizer := addons("Lookahead")), seed=5)
     agent.restore(saved, weights_only=True)

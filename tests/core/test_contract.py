@@ -39,6 +39,7 @@ def updates_in_16_steps(name):
 
 
 @every_agent
+@pytest.mark.keras2
 def test_compiled_training_equals_eager_and_only_updates_change_networks(name):
     def torso():
         return [layers.BatchNormalization(), layers.Dropout(0.2), layers.Dense(8, activation="tanh")]
@@ -68,6 +69,7 @@ def test_compiled_training_equals_eager_and_only_updates_change_networks(name):
 
 
 @every_agent
+@pytest.mark.keras2
 def test_one_seed_is_one_run_however_it_is_split_logged_or_saved(name, tmp_path):
     env = env_for(name)
     whole = small(name, env, torso=lambda: layers.Dense(4))
@@ -169,6 +171,7 @@ DROQ = {"phases": Phases(target=EXPLORE, critic_in_actor_loss=EXPLORE)}
         ("AIRL", {}, {"reward": [(TRAIN, 8), (EVAL, 16)], "shaping": [(TRAIN, 16), (EVAL, 32)]}),
     ],
 )
+@pytest.mark.keras2
 def test_each_pass_of_an_update_runs_in_the_phase_of_the_table(name, settings, expected, capsys):
     if name not in ("PPO", "TRPO", *IMITATORS):
         settings = {"warmup_steps": 12, **settings}

@@ -110,6 +110,7 @@ def test_d4rl_files(tmp_path, extra, expected):
 
 
 @pytest.mark.filterwarnings("ignore")
+@pytest.mark.lowest
 def test_a_dataset_that_minari_wrote(tmp_path, monkeypatch):
     minari = pytest.importorskip("minari")
     monkeypatch.setenv("MINARI_DATASETS_PATH", str(tmp_path))
@@ -255,6 +256,7 @@ def test_an_unknown_layout_is_listed(tmp_path):
             Demonstrations.load(tmp_path / name)
 
 
+@pytest.mark.lowest
 def test_imitations_folder(tmp_path):
     arrow = pytest.importorskip("pyarrow")
     columns = {"obs": [[[0.0], [1.0], [2.0]], [[10.0], [11.0]]], "acts": [[0, 1], [1]], "terminal": [True, False]}

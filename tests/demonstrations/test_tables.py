@@ -210,6 +210,7 @@ def test_an_empty_column_says_nothing(saved):
     assert [episode.terminated for episode in demos] == [None, None]
 
 
+@pytest.mark.lowest
 def test_parquet_types(tmp_path):
     images = np.arange(18, dtype=np.uint8).reshape(3, 2, 3)
     columns = {

@@ -44,6 +44,7 @@ def one_ray_at_a_time(monkeypatch):
         yield
 
 
+@pytest.mark.lowest
 def test_an_actor_is_killed_in_mid_episode_and_nothing_is_left_running(tmp_path, monkeypatch):
     (tmp_path / "only_on_my_path.py").touch()
     monkeypatch.syspath_prepend(tmp_path)

@@ -222,6 +222,7 @@ def test_further_ctrl_cs_wait_until_the_replay_is_whole(times):
     [("SameStep", None), ("SameStep", "SameStep"), ("NextStep", "NextStep"), ("Disabled", "Disabled")],
 )
 @pytest.mark.filterwarnings("error")
+@pytest.mark.lowest
 def test_a_vector_env_that_does_not_state_its_mode(mode, stated):
     transitions = collect(Unstated(2, mode=mode), 3, autoreset_mode=stated)
     assert moves(transitions) == [(True, 0, 0, 0, 1), (False, 0, 1, 0, 2), (True, 1, 0, 1, 1)]

@@ -210,6 +210,7 @@ def exported(tmp_path_factory):
 
 
 @pytest.mark.parametrize("format", FORMATS)
+@pytest.mark.keras2
 def test_each_runtime_acts_as_the_live_agent_without_rlphase(format, exported, capfd):
     others = OTHER_AGENTS if format == "saved_model" else ["CategoricalDQN", "SAC"]  # The rest add no operations.
     cases = {name: case(name) for name in [*COMBINED, *others]}

@@ -15,6 +15,8 @@ from rlphase.spaces import Actions, Observations
 from tests.kit import TORQUE, VECTOR, compiled, everything, identical, keras_3_only, layers, values
 from tests.networks.models import EMBEDDING_KINDS, KINDS, PAIR_KINDS, X
 
+pytestmark = pytest.mark.keras2
+
 VECTORS, SEQUENCES, IMAGES = (6,), (4, 6), (8, 8, 3)
 RNN = {"units": 4, "dropout": 0.5, "recurrent_dropout": 0.5}
 CONV_LSTM = {"filters": 2, "kernel_size": 1, "dropout": 0.5}

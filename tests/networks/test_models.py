@@ -20,6 +20,8 @@ from rlphase.networks import NestMap, unwrap
 from tests.kit import ROOT, TWO, VECTOR, Wander, compiled, identical, layers, values
 from tests.networks.models import Doubling, Through, TracedCall, X, built
 
+pytestmark = pytest.mark.keras2
+
 SEQUENCES = np.random.default_rng(1).normal(size=(4, 5, 3)).astype(np.float32)
 WINDOW = gym.spaces.Box(-1, 1, (5, 3))
 

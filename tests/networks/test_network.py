@@ -20,6 +20,8 @@ from tests.kit import (
 )
 from tests.networks.models import Through
 
+pytestmark = pytest.mark.keras2
+
 X = np.random.default_rng(0).normal(size=(16, 3)).astype(np.float32)
 SEQUENCES = np.random.default_rng(1).normal(size=(4, 5, 3)).astype(np.float32)
 

@@ -8,6 +8,8 @@ import rlphase
 from rlphase._dtype_policy import under_policy
 from tests.kit import AGENTS, IMITATORS, ROUNDS, TORQUE, TWO, VECTOR, Wander, env_for, identical, layers, small, values
 
+pytestmark = pytest.mark.keras2
+
 IMAGE = spaces.Box(0, 255, (6, 6, 1), np.uint8)
 MIXED = spaces.Tuple([spaces.MultiDiscrete([2, 3]), spaces.MultiBinary(2), TORQUE])
 

@@ -171,6 +171,7 @@ def test_a_step_may_fail_in_other_ways_than_by_its_schedule(make, constraint):
 
 
 @pytest.mark.skipif(rlphase._keras_compat.KERAS_3, reason="needs Addons")
+@pytest.mark.keras2
 def test_a_gradient_that_is_not_finite_never_reaches_slots_that_are_not_listed():
     import tensorflow_addons as tfa
 

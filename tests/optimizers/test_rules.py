@@ -44,6 +44,7 @@ def keras_adamw():
         (lambda: o.Adam(0.01, weight_decay=0.1), lambda: keras.optimizers.AdamW(0.01, weight_decay=0.1)),
     ],
 )
+@pytest.mark.keras2
 def test_gradient_matches_keras_over_100_steps(ours, theirs):
     def model():
         keras.utils.set_random_seed(0)

@@ -116,6 +116,7 @@ def test_the_files_of_other_programs_are_left_alone(tmp_path):
 
 
 @pytest.mark.parametrize("number", [errno.ENOLCK, errno.ENOSYS, errno.EIO])
+@pytest.mark.lowest
 def test_a_failure_to_lock_is_not_blamed_on_another_process(tmp_path, monkeypatch, number):
     def flock(*_):
         raise OSError(number, os.strerror(number))

@@ -78,6 +78,7 @@ def test_a_log_gets_plain_lines(capsys):
     assert all(word in err.splitlines()[-1] for word in ("12/12", "return 6.0", "loss", "steps/s", "left"))
 
 
+@pytest.mark.lowest
 def test_a_terminal_gets_a_bar(monkeypatch):
     screen, terminal = pty.openpty()
     with open(terminal, "w") as stream:
@@ -92,6 +93,7 @@ def test_a_terminal_gets_a_bar(monkeypatch):
     assert "━" in shown and "steps/s" in shown
 
 
+@pytest.mark.lowest
 def test_the_run_folder(tmp_path):
     scores = iter([1.0, 3.0, 2.0, 2.5])
     eval_env = gym.wrappers.TransformReward(Counting(1), lambda _: next(scores))
@@ -120,6 +122,7 @@ def test_the_run_folder(tmp_path):
     assert plain().train(Wander(), 32, resume=True, **options) == history
 
 
+@pytest.mark.lowest
 def test_tensorboard_events(tmp_path):
     accumulator = pytest.importorskip("tensorboard.backend.event_processing.event_accumulator")
     plain().train(Counting(3), 6, log_every=3, run_dir=tmp_path, progress=False)
@@ -127,6 +130,7 @@ def test_tensorboard_events(tmp_path):
     assert [event.step for event in events.Tensors("train/return")] == [3, 6]
 
 
+@pytest.mark.lowest
 def test_a_busy_or_unwritable_folder_is_refused(tmp_path):
     def second(*_):
         with pytest.raises(RuntimeError, match="Another process"):
@@ -173,6 +177,7 @@ def test_import_is_quiet_and_light():
     assert result.stdout == "" and result.stderr.endswith("start\n")
 
 
+@pytest.mark.lowest
 def test_plots(tmp_path):
     pytest.importorskip("matplotlib")
     plain().train(Counting(3), 6, log_every=3, run_dir=tmp_path, progress=False)
