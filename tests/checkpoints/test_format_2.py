@@ -432,8 +432,7 @@ CASES |= {
 CASES |= {"layer_norms": STOCK_LAYERS["layer_norms"], "default_dqn_keras_2": CASES["default_dqn"]}
 RUN = case("DQN", (), {"prioritized": True})
 
-# Faults of rlphase: these files are refused, though they should open.
-OTHER_AXIS = {f"{name}_keras_{version}" for name in ("default_dqn", "layer_norms") for version in ("3_7", "3_15")}
+# This file is refused under Keras 3.
 OTHER_ORDER = {"default_dqn_keras_2"}
 
 
@@ -442,8 +441,6 @@ def marked(names):
         refused = functools.partial(pytest.mark.xfail, raises=ValueError, strict=True)
         if KERAS < (3, 0):
             return [] if name.endswith("keras_2") else [pytest.mark.skip(reason="Keras 3 wrote it")]
-        if name in OTHER_AXIS and KERAS >= (3, 16):
-            return [refused(reason="Keras 3.16 rewrites LayerNormalization's negative axes as positive ones")]
         if name in OTHER_ORDER:
             return [refused(reason="An MLP's layers are listed in another order under Keras 2")]
         return []
