@@ -9,7 +9,12 @@ from rlphase._settings import settings_of
 
 MODULES = [rlphase, *(each for name in rlphase.__all__ if inspect.ismodule(each := getattr(rlphase, name)))]
 CONFIGS = [getattr(rlphase, name) for name in rlphase.__all__ if name.endswith("Config")]
-WITH_METHODS = ("Agent", "DQN", "CategoricalDQN", "PPO", "GAIL", "AIRL", "Demonstrations")
+WITH_METHODS = ("Agent", "DQN", "CategoricalDQN", "PPO", "SAC", "TD3", "GAIL", "AIRL", "Demonstrations")
+TYPES = {
+    "AnyOptimizer": "The type of an argument that takes one of rlphase's optimizers, or one of Keras'.",
+    "Factory": "The type of a function that makes a new network each time it is called.",
+    "Rate": "The type of a setting that takes a number or a schedule.",
+}
 OPENING = """# Reference
 
 Every public name and setting. These are kept in every later release; everything else is private. `help()` on a name
@@ -51,6 +56,8 @@ def arguments(value: object) -> str:
 def row(name: str, value: object) -> tuple[str, str, str]:
     if isinstance(value, rlphase.PhaseContext):
         return f"`{name}`", "", "A [phase](phases.md)."
+    if name in TYPES:
+        return f"`{name}`", "", TYPES[name]
     summary = (inspect.getdoc(value) or "").split("\n\n")[0]
     return f"`{name}`", arguments(value), " ".join(summary.split())
 

@@ -1,6 +1,9 @@
 """The mode of a forward pass, and the table of modes that an agent uses."""
 
+import contextlib
+import contextvars
 import dataclasses
+from collections.abc import Iterator, Mapping
 
 from rlphase._checks import check_type
 
@@ -60,9 +63,11 @@ def check_phase(phase: object, name: str = "phase") -> None:
         raise TypeError(f"{name} must be a PhaseContext, got {phase!r}. Pass rlphase.TRAIN, EVAL or EXPLORE.")
 
 
-@dataclasses.dataclass(frozen=True, kw_only=True)
+@dataclasses.dataclass(frozen=True, init=False, repr=False, eq=False)
 class Phases:
-    """The phase of each forward pass of an agent. What is left None, the agent chooses.
+    """The phase of each forward pass of an agent, by the pass's name. What is left None, the agent chooses.
+
+    The author of an agent may give its passes other names than these, as in `Phases(value=EVAL)`.
 
     Attributes:
         act: choosing an action while exploring.
@@ -78,32 +83,67 @@ class Phases:
     loss: PhaseContext | None = None
     critic_in_actor_loss: PhaseContext | None = None
 
-    def __post_init__(self) -> None:
-        for name, phase in vars(self).items():
+    def __init__(self, **passes: PhaseContext | None) -> None:
+        for name, phase in passes.items():
             if phase is not None:
                 check_phase(phase, f"Phases.{name}")
+                object.__setattr__(self, name, phase)
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Phases) and vars(self) == vars(other)
+
+    def __hash__(self) -> int:
+        return hash(frozenset(vars(self).items()))
+
+    def __repr__(self) -> str:
+        return f"Phases({', '.join(f'{name}={phase}' for name, phase in vars(self).items())})"
+
+
+_USUAL = {"act": EVAL, "next_action": EVAL, "target": EVAL, "loss": TRAIN, "critic_in_actor_loss": EVAL}
 
 
 @dataclasses.dataclass(frozen=True)
 class PhaseTable:
-    """An agent's `Phases`, filled in. `names` lists the passes that it has."""
+    """An agent's phases as attributes, such as `phases.loss`. A usual pass that it lacks reads as its usual phase."""
 
-    names: tuple[str, ...]
-    act: PhaseContext = EVAL
-    next_action: PhaseContext = EVAL
-    target: PhaseContext = EVAL
-    loss: PhaseContext = TRAIN
-    critic_in_actor_loss: PhaseContext = EVAL
+    by_name: Mapping[str, PhaseContext]
+
+    @classmethod
+    def filled(cls, chosen: Phases | None, defaults: Phases, agent: str) -> "PhaseTable":
+        """The user's phases over an agent's defaults. A pass that the agent does not have is refused."""
+        given = vars(chosen or Phases())
+        for name in given.keys() - vars(defaults).keys():
+            raise ValueError(
+                f"This {agent} has no `{name}` pass, so leave Phases.{name} as None. Its passes are: "
+                f"{', '.join(vars(defaults))}."
+            )
+        return cls(vars(defaults) | given)
+
+    @property
+    def names(self) -> tuple[str, ...]:
+        """The passes that the agent has."""
+        return tuple(self.by_name)
+
+    def __getattr__(self, name: str) -> PhaseContext:
+        phase = vars(self).get("by_name", {}).get(name, _USUAL.get(name))
+        if phase is None:
+            raise AttributeError(f"This agent has no `{name}` pass. Name it in the Phases that its constructor gives.")
+        return phase
 
 
-def resolve_phases(chosen: Phases | None, defaults: Phases, agent: str) -> PhaseTable:
-    """Fills a user's table with an agent's defaults, refusing a pass that the agent does not have."""
-    given, own = (
-        {name: phase for name, phase in vars(table).items() if phase is not None}
-        for table in (chosen or Phases(), defaults)
-    )
-    for name in given.keys() - own.keys():
-        raise ValueError(
-            f"This {agent} has no `{name}` pass, so leave Phases.{name} as None. Its passes are: {', '.join(own)}."
-        )
-    return PhaseTable(tuple(own), **own | given)
+_pass_name = contextvars.ContextVar("pass_name", default="")
+
+
+@contextlib.contextmanager
+def naming_passes(name: str) -> Iterator[None]:
+    """Gives `summary` a name for the passes in a block, whose phase is not one of the agent's table."""
+    token = _pass_name.set(name)
+    try:
+        yield
+    finally:
+        _pass_name.reset(token)
+
+
+def name_of_pass() -> str:
+    """The name that `naming_passes` has given, or "" outside its block."""
+    return _pass_name.get()

@@ -11,7 +11,7 @@ from keras.optimizers.schedules import LearningRateSchedule
 from rlphase import _tf_internals
 from rlphase._checks import check_count, check_number
 
-__all__ = ["Linear"]
+__all__ = ["Linear", "Rate"]
 
 _STEPS_PER_TABLE = 4096
 
@@ -42,6 +42,7 @@ class Linear:
 
 
 Rate: TypeAlias = float | Linear | LearningRateSchedule
+"""The type of a setting that takes a number or a schedule."""
 
 
 def value_at(rate: Rate, step: Any) -> Any:

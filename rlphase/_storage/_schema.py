@@ -8,6 +8,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import Annotated, Any, TypeAlias
 
 import numpy as np
+import tensorflow as tf
 
 from rlphase._storage._archive import PathLike
 
@@ -57,6 +58,15 @@ def check_rows(what: str, arrays: Sequence[Any], rows: int, expected: Sequence[R
     own = [f"{np.dtype(dtype).name}{[rows, *shape]}" for shape, dtype in expected]
     if found != own:
         raise mismatch(what, found, own, "Build the agent as it was built then, or pass weights_only=True.")
+
+
+def check_shaped_like(what: str, saved: Any, own: Any) -> None:
+    """Requires the arrays in a saved nest to have the shapes and dtypes of those in the agent's own."""
+
+    def arrays(nest: Any) -> list[np.ndarray]:
+        return [leaf for leaf in tf.nest.flatten(nest) if isinstance(leaf, np.ndarray)]
+
+    check_rows(what, [array[None] for array in arrays(saved)], 1, [(like.shape, like.dtype) for like in arrays(own)])
 
 
 def check_schema(value: Any, annotation: Any, where: str) -> None:

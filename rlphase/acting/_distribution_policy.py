@@ -1,5 +1,6 @@
 """The policy of an actor that gives a distribution over actions."""
 
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -7,17 +8,22 @@ import tensorflow as tf
 
 from rlphase._types import Nest, Space
 from rlphase.acting._policies import Inputs, Policy
+from rlphase.buffers._minibatch import Minibatch
 from rlphase.networks import Network
 from rlphase.networks._heads import GaussianHead, LinearHead
 from rlphase.objectives._distributions import ILLEGAL, Distribution, Gaussian, Mixed, Softmax, Softmaxes
+from rlphase.objectives._objective import Objective, split_outputs
 from rlphase.objectives._policies import discrete_cloning_loss, gaussian_cloning_loss
 from rlphase.phase import EVAL, PhaseContext
 from rlphase.spaces import Actions
 
-_GAIN, _LOG_STD = 0.01, -0.5
+_GAIN = 0.01
+_LOG_STD = -0.5
 
 
 class _MixedHead(Network):
+    """Joins the outputs of a head for the continuous actions and of one for the discrete ones."""
+
     def __init__(self, *heads: Network) -> None:
         super().__init__()
         self.heads = list(heads)
@@ -27,9 +33,9 @@ class _MixedHead(Network):
 
 
 class DistributionPolicy(Policy):
-    """Draws each choice from a softmax and each amount from a Gaussian, in any action space.
+    """Draws discrete actions from a softmax and continuous ones from a Gaussian, in any action space.
 
-    The env gets amounts clipped to their bounds. Greedy actions are the likeliest.
+    The env gets continuous actions clipped to their bounds. Greedy actions are the likeliest.
 
     Args:
         actor: ends in `DistributionPolicy.head(action_space)`. It may give a pair of those outputs and values.
@@ -43,13 +49,17 @@ class DistributionPolicy(Policy):
     ) -> None:
         super().__init__([actor] if critic is None else [actor, critic], phase=phase)
         actions = Actions(action_space)
-        self._continuous_size, self._sizes, self._single = actions.continuous_size, actions.sizes, actions.discrete
+        self._continuous_size = actions.continuous_size
+        self._sizes = actions.sizes
+        self._single = actions.discrete
         self._grid = (len(self._sizes), int(self._sizes.max(initial=0)))
+        """The shape of the logits of several discrete actions, each padded to the largest."""
 
     @staticmethod
     def head(action_space: Space) -> Network:
         """The last layer of an actor, which starts near a uniform choice."""
-        actions, heads = Actions(action_space), []
+        actions = Actions(action_space)
+        heads = []
         if actions.continuous_size:
             heads.append(GaussianHead(actions.continuous_size, gain=_GAIN, log_std=_LOG_STD))
         if not actions.continuous:
@@ -60,15 +70,27 @@ class DistributionPolicy(Policy):
         """What the actor's outputs stand for. It has `log_prob(actions)`, `entropy()` and `kl(other)`."""
         outputs = outputs[0] if isinstance(outputs, tuple) else outputs
         if not self._continuous_size:
-            return self._choices(outputs, masks)
+            return self._softmax(outputs, masks)
         if not len(self._sizes):
             return Gaussian(*tf.split(outputs, 2, axis=-1))
         mean, log_std, logits = tf.split(
             outputs, [self._continuous_size, self._continuous_size, int(self._sizes.sum())], axis=-1
         )
-        return Mixed(mean, log_std, self._choices(logits, masks).logits)
+        return Mixed(mean, log_std, self._softmax(logits, masks).logits)
 
-    def _choices(self, outputs: tf.Tensor, masks: tf.Tensor | None) -> Softmax | Softmaxes:
+    def forward(self, batch: Minibatch, *, phase: PhaseContext) -> Distribution:
+        """The actor's distribution for the observations and masks of a batch."""
+        return self.distribution(batch.forward(self.networks[0], phase=phase), batch.masks)
+
+    def objective(self, loss: Callable[[Nest, Minibatch], Any]) -> Objective:
+        """A loss of the actor's outputs and a batch, with the KL divergence that natural gradients need.
+
+        Its optimizer needs `has_kl=True`. If the loss finds the old policy in its batch, pass `reference=()` to
+        `update`, which spares a pass.
+        """
+        return _PolicyLoss(self, loss)
+
+    def _softmax(self, outputs: tf.Tensor, masks: tf.Tensor | None) -> Softmax | Softmaxes:
         logits = outputs if masks is None else tf.where(masks, outputs, ILLEGAL)
         if self._single:
             return Softmax(logits)
@@ -106,12 +128,15 @@ class DistributionPolicy(Policy):
         distribution: Any = self.distribution(outputs, masks)
         if self._single:
             return discrete_cloning_loss(distribution.logits, actions)
-        amounts, choices = actions[:, : self._continuous_size], tf.cast(actions[:, self._continuous_size :], tf.int32)
+        continuous, discrete = (
+            actions[:, : self._continuous_size],
+            tf.cast(actions[:, self._continuous_size :], tf.int32),
+        )
         losses = []
         if self._continuous_size:
-            losses.append(gaussian_cloning_loss(Gaussian(distribution.mean, distribution.log_std), amounts))
+            losses.append(gaussian_cloning_loss(Gaussian(distribution.mean, distribution.log_std), continuous))
         if len(self._sizes):
-            losses.append(tf.reduce_sum(discrete_cloning_loss(distribution.logits, choices), axis=1))
+            losses.append(tf.reduce_sum(discrete_cloning_loss(distribution.logits, discrete), axis=1))
         return tf.add_n(losses)
 
     def describe(self, outputs: list[Nest], masks: tf.Tensor | None, inputs: Inputs, phase: PhaseContext) -> Nest:
@@ -120,3 +145,19 @@ class DistributionPolicy(Policy):
         fields = ("mean", "log_std", "logits")
         named = {name: getattr(distribution, name) for name in fields if hasattr(distribution, name)}
         return named | ({"values": values[0][:, 0]} if values else {})
+
+
+class _PolicyLoss(Objective):
+    def __init__(self, policy: DistributionPolicy, loss: Callable[[Nest, Minibatch], Any]) -> None:
+        self._policy = policy
+        self._loss = loss
+
+    def loss(self, batch: Minibatch, phase: PhaseContext, reference: Nest) -> Any:
+        losses, outputs = split_outputs(self._loss(batch.forward(self._policy.networks[0], phase=phase), batch))
+        return batch.weighted(losses), outputs
+
+    def reference(self, batch: Minibatch, phase: PhaseContext) -> Distribution:
+        return self._policy.forward(batch, phase=phase)
+
+    def kl(self, batch: Minibatch, phase: PhaseContext, reference: Distribution) -> tf.Tensor:
+        return reference.kl(self._policy.forward(batch, phase=phase))

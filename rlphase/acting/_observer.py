@@ -9,10 +9,12 @@ import numpy as np
 
 from rlphase._compiled import map_tensors
 from rlphase._storage import _format
+from rlphase._storage._schema import Damage, check_schema
 from rlphase._types import Nest
 from rlphase.acting._actor import Actor, Situation
 from rlphase.envs._batched import Observed, observed
 from rlphase.envs._transitions import Transitions, same_leaves
+from rlphase.inputs._spec import Spec
 
 _REMEMBERED_ACTS = 4096
 _TOLERATED_BREAKS = 10
@@ -34,7 +36,9 @@ class Observer:
         self._episodes: dict[int | str, _format.ObservedEpisode | None] = {}
         self._ids: dict[int | str, int] = {}
         self._acts: collections.OrderedDict[int, _Act] = collections.OrderedDict()
-        self._breaks, self._endings, self._warned = 0, 0, False
+        self._breaks = 0
+        self._endings = 0
+        self._warned = False
 
     def note_act(self, actor: Actor, situation: Situation, member: Nest, actions: np.ndarray) -> None:
         codec, seen = actor.preprocessor.actions, situation.observed
@@ -66,11 +70,15 @@ class Observer:
         actions = codec.from_env(action)[None]
         if after.masks is not None and not ended:
             codec.check_playable(after.masks)
-        episode, masks, random = self._continued(env_id, before), before.masks, None
+        episode = self._continued(env_id, before)
+        masks = before.masks
+        random = None
         if episode is not None and masks is None:
             masks = episode["mask"]
         if self._acts and (acted := self._acts.get(_key(before, codec.structure.split(action)))) is not None:
-            actions, masks, random = acted.actions, masks if acted.masks is None else acted.masks, acted.random
+            actions = acted.actions
+            masks = masks if acted.masks is None else acted.masks
+            random = acted.random
         state = actor.flat_state(None, 1) if episode is None else episode["state"]
         next_state = actor.select_actions(Situation(Observed(before.leaves, masks), state))[1] if state else state
         self._endings += ended
@@ -110,6 +118,15 @@ class Observer:
 
     def snapshot(self) -> _format.Observer:
         return {"env_ids": list(self._ids), "episodes": [self._episodes[env_id] for env_id in self._ids]}
+
+    def check_snapshot(self, snapshot: _format.Observer, spec: Spec) -> None:
+        check_schema(snapshot, _format.Observer, "the observer")
+        if len(set(snapshot["env_ids"])) != len(snapshot["episodes"]):
+            raise Damage("its observer does not have one episode for each env")
+        for each in filter(None, snapshot["episodes"]):
+            spec.check_saved(
+                "an episode", 1, observations=each["observation"], states=each["state"], masks=each["mask"]
+            )
 
     def load(self, snapshot: _format.Observer) -> None:
         self._ids = {env_id: -1 - index for index, env_id in enumerate(snapshot["env_ids"])}

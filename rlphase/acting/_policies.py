@@ -7,6 +7,7 @@ import numpy as np
 import tensorflow as tf
 
 from rlphase._types import Nest, Row, Space
+from rlphase.acting._critics import Forward
 from rlphase.networks import Network
 from rlphase.networks._network import has_state
 from rlphase.objectives._distributions import ILLEGAL, Gaussian, squashed_sample
@@ -36,11 +37,12 @@ class Policy:
 
     def __init__(self, networks: Sequence[Network], *, phase: PhaseContext = EVAL) -> None:
         check_phase(phase)
-        self.networks, self.phase = tuple(networks), phase
+        self.networks = tuple(networks)
+        self.phase = phase
         self.recurrent = any(map(has_state, networks))
 
     def choose(self, outputs: Nest, masks: tf.Tensor | None, noise: tf.Tensor | None) -> tf.Tensor:
-        """Actions in the agent's form, for the first network's outputs. With `noise` None, they are greedy."""
+        """Actions as `Minibatch.actions` has them, for the first network's outputs. Greedy without `noise`."""
         raise NotImplementedError(f"{type(self).__name__} must define choose(self, outputs, masks, noise).")
 
     def noise(self, generator: np.random.Generator, rows: int, steps: int) -> np.ndarray | None:
@@ -71,12 +73,12 @@ class Policy:
         return {}
 
     def describe(self, outputs: list[Nest], masks: tf.Tensor | None, inputs: Inputs, phase: PhaseContext) -> Nest:
-        """What `predict` gives beside the actions, by name, for the outputs of each network."""
+        """What `predict` gives with the actions, by name, for the outputs of each network."""
         return {"outputs": outputs[0]}
 
     @property
     def acting_networks(self) -> list[Network]:
-        """Those that run at every step."""
+        """The networks that run at every step: the one that chooses, and those with state."""
         return [self.networks[0], *filter(has_state, self.networks[1:])]
 
     def initial_state(self, batch_size: int | tf.Tensor) -> Nest:
@@ -84,13 +86,15 @@ class Policy:
         return self._joined([network.initial_state(batch_size) for network in self.networks])
 
     def _joined(self, states: list[Nest]) -> Nest:
+        """The policy's state, from that of each network."""
         if len(states) == 1:
             return states[0]
         return tuple(states) if self.recurrent else ()
 
     def run(self, inputs: Inputs, state: Nest, phase: PhaseContext, *, everything: bool) -> tuple[list[Nest], Nest]:
         """The float32 outputs of the acting networks, or of all of them, and the next state."""
-        outputs, states = [], [state] if len(self.networks) == 1 else list(state or [()] * len(self.networks))
+        outputs = []
+        states = [state] if len(self.networks) == 1 else list(state or [()] * len(self.networks))
         for index, network in enumerate(self.networks):
             if everything or index == 0 or has_state(network):
                 own, states[index] = network(inputs(network), states[index], phase=phase)
@@ -118,7 +122,8 @@ class EpsilonGreedy(Policy):
     ) -> None:
         super().__init__([network], phase=phase)
         check_rate("epsilon", epsilon, 0.0, 1.0)
-        self._epsilon, self._named = epsilon, outputs
+        self._epsilon = epsilon
+        self._named = outputs
 
     def choose(self, outputs: tf.Tensor, masks: tf.Tensor | None, noise: tf.Tensor | None) -> tf.Tensor:
         return best_actions(self._named(outputs)["q_values"], masks)
@@ -143,22 +148,34 @@ _NEAREST_TO_BOUND = 0.999
 """A tanh never reaches its bounds, where demonstrations often are."""
 
 
-class Forward(Protocol):
-    """Runs a network on some observations, as `Minibatch.forward` and `forward_next` do."""
-
-    def __call__(self, network: Network, actions: tf.Tensor | None = None, *, phase: PhaseContext) -> Nest: ...
-
-
-Judge: TypeAlias = Callable[[Forward, tf.Tensor, PhaseContext], tf.Tensor]
-"""Gives the values `[B]` of actions."""
+ActionValues: TypeAlias = Callable[[Forward, tf.Tensor, PhaseContext], tf.Tensor]
+"""Gives the values `[B]` of actions, as `Critics.lowest` does."""
 
 
 class _Bounded(Policy):
+    """The base of the policies that keep continuous actions within -1 and 1."""
+
     def __init__(
-        self, actor: Network, action_space: Space, random_steps: int, judge: Judge | None, phase: PhaseContext
+        self, actor: Network, action_space: Space, random_steps: int, judge: ActionValues | None, phase: PhaseContext
     ) -> None:
         super().__init__([actor], phase=phase)
-        self._size, self._random_steps, self._judge = Actions(action_space).size, random_steps, judge
+        self._size = self.action_size(action_space)
+        self._random_steps = random_steps
+        self._action_values = judge
+
+    @classmethod
+    def action_size(cls, action_space: Space) -> int:
+        """D, the number of entries of an action. A space that is not continuous and bounded is refused."""
+        actions = Actions(action_space)
+        if not actions.continuous:
+            raise ValueError(
+                f"This agent needs continuous actions, got {action_space}. Use DQN or PPO for discrete ones."
+            )
+        if not actions.bounded:
+            raise ValueError(
+                f"This agent needs bounded actions, got {action_space}. Give the Box finite bounds, or use PPO."
+            )
+        return actions.size
 
     def noise(self, generator: np.random.Generator, rows: int, steps: int) -> np.ndarray:
         return generator.standard_normal((rows, self._size), np.float32)
@@ -170,9 +187,9 @@ class _Bounded(Policy):
         def forward(network: Network, actions: tf.Tensor | None = None, *, phase: PhaseContext) -> tf.Tensor:
             return network(inputs(network, actions), phase=phase)[0]
 
-        if self._judge is None:
+        if self._action_values is None:
             return {}
-        return {"q_values": self._judge(forward, self.choose(outputs[0], masks, None), phase)}
+        return {"q_values": self._action_values(forward, self.choose(outputs[0], masks, None), phase)}
 
 
 class SquashedGaussianPolicy(_Bounded):
@@ -182,7 +199,7 @@ class SquashedGaussianPolicy(_Bounded):
         actor: gives `[B, 2 * D]`: the means, and then the log standard deviations.
         action_space: the env's.
         random_steps: for so many env steps, it explores uniformly.
-        judge: `judge(forward, actions, phase)` gives the "q_values" of `predict`.
+        judge: gives the "q_values" of `predict`, as `Critics.lowest` does.
         phase: the phase of an exploring pass.
     """
 
@@ -192,7 +209,7 @@ class SquashedGaussianPolicy(_Bounded):
         action_space: Space,
         *,
         random_steps: int = 0,
-        judge: Judge | None = None,
+        judge: ActionValues | None = None,
         phase: PhaseContext = EVAL,
     ) -> None:
         super().__init__(actor, action_space, random_steps, judge, phase)
@@ -231,7 +248,7 @@ class DeterministicPolicy(_Bounded):
         action_space: the env's.
         noise: its standard deviation, a number or a schedule.
         random_steps: for so many env steps, it explores uniformly.
-        judge: `judge(forward, actions, phase)` gives the "q_values" of `predict`.
+        judge: gives the "q_values" of `predict`, as `Critics.lowest` does.
         phase: the phase of an exploring pass.
     """
 
@@ -242,7 +259,7 @@ class DeterministicPolicy(_Bounded):
         noise: Rate,
         *,
         random_steps: int = 0,
-        judge: Judge | None = None,
+        judge: ActionValues | None = None,
         phase: PhaseContext = EVAL,
     ) -> None:
         super().__init__(actor, action_space, random_steps, judge, phase)

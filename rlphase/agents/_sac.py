@@ -1,52 +1,39 @@
 """Soft actor-critic (Haarnoja et al., 2018). DroQ and CrossQ are settings of it."""
 
 import dataclasses
-import functools
 import math
+from typing import Any
 
 import tensorflow as tf
+from gymnasium import spaces
 
-from rlphase._checks import check_number
-from rlphase._compiled import Metrics
-from rlphase._types import AnyOptimizer, Factory, Space
-from rlphase.acting._policies import SquashedGaussianPolicy
-from rlphase.agents import _twin_critics as shared
-from rlphase.agents._twin_critics import TwinCritics, TwinCriticsConfig
-from rlphase.buffers._minibatch import Minibatch
-from rlphase.building._maker import choose_factory
-from rlphase.core._agent import Agent
-from rlphase.core._config import replay_buffer
-from rlphase.networks._heads import LinearHead
+from rlphase import EVAL, TRAIN, PhaseContext, Phases, parts
+from rlphase.agents._actor_critic import ActorCritic, ActorCriticConfig
 from rlphase.optimizers import Adam
-from rlphase.phase import EVAL, TRAIN, PhaseContext, Phases
-from rlphase.schedules import Rate, check_rate
+from rlphase.parts import AnyOptimizer, Factory, Minibatch, setting
+from rlphase.schedules import Rate
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
-class SACConfig(TwinCriticsConfig):
+class SACConfig(ActorCriticConfig):
     """The settings of `SAC`."""
 
-    temperature: float = 1.0
+    temperature: float = setting(1.0, above=0)
     """The weight of entropy at the start."""
-    temperature_learning_rate: Rate = 1e-3
+    temperature_learning_rate: Rate = setting(1e-3, at_least=0)
     """Adam's rate for the logarithm of that weight; 0 keeps it fixed."""
-    target_entropy: float | None = None
-    """The entropy that the temperature steers to. None is minus the number of action entries."""
+    target_entropy: float | None = setting(None)
+    """The entropy that the temperature steers to. By default, minus the number of action entries."""
     joined_pass: bool = False
     """CrossQ: no targets; the critics see each step and its next step in one pass."""
 
-    def __post_init__(self) -> None:
-        super().__post_init__()
-        check_number("temperature", self.temperature, 0.0, above=True)
-        check_rate("temperature_learning_rate", self.temperature_learning_rate)
-        if self.target_entropy is not None:
-            check_number("target_entropy", self.target_entropy)
 
-
-class SAC(Agent[SACConfig]):
+class SAC(ActorCritic[SACConfig]):
     """Soft actor-critic for bounded Box actions, with twin critics and a learned temperature.
 
     Its networks are "actor", "critic_1" and "critic_2", and "target_critic_1" and "target_critic_2".
+
+    To change a loss, override `critic_loss` or `actor_loss`.
 
     Args:
         observation_space: the env's.
@@ -63,8 +50,8 @@ class SAC(Agent[SACConfig]):
 
     def __init__(
         self,
-        observation_space: Space,
-        action_space: Space,
+        observation_space: spaces.Space[Any],
+        action_space: spaces.Space[Any],
         *,
         torso: Factory | None = None,
         actor_torso: Factory | None = None,
@@ -74,91 +61,87 @@ class SAC(Agent[SACConfig]):
         config: SACConfig | None = None,
         seed: int | None = None,
     ) -> None:
-        target = None if self._checked_config(config).joined_pass else EVAL
-        phases = Phases(act=EVAL, next_action=EVAL, target=target, loss=TRAIN, critic_in_actor_loss=EVAL)
-        super().__init__(observation_space, action_space, config=config, seed=seed, phases=phases)
-        config, size = self.config, shared.action_size(action_space, type(self).__name__)
-        add_network = functools.partial(self.add_network, dense=shared.dense_torso)
-        actor_torso = choose_factory(torso=torso, actor_torso=actor_torso)
-        critic_torso = choose_factory(torso=torso, critic_torso=critic_torso)
-        actor = self._actor_network = add_network("actor", actor_torso, head=lambda: LinearHead(2 * size, gain=0.1))
-        critics = [add_network(f"critic_{n}", critic_torso, head=shared.critic_head, beside="actions") for n in (1, 2)]
-        shared.refuse_state([actor, *critics], type(self).__name__)
-        rate = 3e-4 if self._has_images() else 1e-3
-        self._actor_optimizer = self.add_optimizer("actor_optimizer", actor_optimizer or Adam(rate), actor)
-        self._critic_optimizer = self.add_optimizer("critic_optimizer", critic_optimizer or Adam(rate), *critics)
+        super().__init__(observation_space, action_space, config=config, seed=seed, phases=_default_phases)
+        config = self.config
+        size = parts.SquashedGaussianPolicy.action_size(action_space)
+        self._add_networks(2 * size, torso, actor_torso, critic_torso)
+        self._add_optimizers(actor_optimizer, critic_optimizer)
         self._target_entropy = -size if config.target_entropy is None else config.target_entropy
         self._log_temperature = self.add_variable("temperature", math.log(config.temperature))
         self._temperature_optimizer = self.add_optimizer(
             "temperature_optimizer", Adam(config.temperature_learning_rate), self._log_temperature
         )
-        self._critics = TwinCritics(critics)
         if not config.joined_pass:
-            self._targets = TwinCritics(self.add_target(f"target_critic_{n}", critics[n - 1]) for n in (1, 2))
+            self._targets = self.add_target("target_critic", self._critics)
             self._synchronization = self.add_synchronization(
-                *self._targets.networks, tau=config.target_tau, every=config.target_sync_every
+                *self._targets, tau=config.target_tau, every=config.target_sync_every
             )
-        self.policy = self._policy = SquashedGaussianPolicy(
-            actor, action_space, random_steps=config.warmup_steps, judge=self._critics.lowest, phase=self.phases.act
+        self.policy = self._policy = parts.SquashedGaussianPolicy(
+            self._actor_network,
+            action_space,
+            random_steps=config.warmup_steps,
+            judge=self._critics.lowest,
+            phase=self.phases.act,
         )
         # One draw for the next action, and one for the actor's loss.
-        self.buffer = replay_buffer(self.spec, config, noise_shape=(2, size))
+        self.buffer = parts.ReplayBuffer(self.spec, config, noise_shape=(2, size))
 
-    def train_step(self, batch: Minibatch) -> Metrics:
+    def train_step(self, batch: Minibatch) -> dict[str, tf.Tensor]:
         temperature = tf.exp(self._log_temperature.read_value())
         next_outputs = batch.forward_next(self._actor_network, phase=self.phases.next_action)
         next_actions, log_probs = self._policy.sample(next_outputs, batch.noise[:, 0])
-        batch = batch.with_values(next_actions=next_actions, entropy_bonus=-temperature * log_probs)
-        metrics = self._update_critics(batch)
-        self.clock.every(self.config.policy_delay, lambda: self._update_actor(batch, temperature))
+        batch = batch.with_values(
+            next_actions=next_actions,
+            entropy_bonus=-temperature * log_probs,
+            temperature=tf.fill(log_probs.shape, temperature),
+        )
+        if self.config.joined_pass:
+            metrics = self._update_critics(batch, self._in_joined_pass)
+        else:
+            next_values = self._targets.lowest(batch.forward_next, next_actions, self.phases.target)
+            metrics = self._update_critics(batch.with_values(next_values=next_values), self._against_targets)
+            self._synchronization.update()
+        self.clock.every(self.config.policy_delay, lambda: self._update_actor(batch))
         return metrics | {"temperature": temperature}
 
-    def _update_critics(self, batch: Minibatch) -> Metrics:
-        if not self.config.joined_pass:
-            next_values = self._targets.lowest(batch.forward_next, batch["next_actions"], self.phases.target)
-            batch = batch.with_values(next_values=next_values)
+    def actor_loss(self, actions: tf.Tensor, log_probs: tf.Tensor, values: tf.Tensor, batch: Minibatch) -> tf.Tensor:
+        """The actor's loss `[B]` for each observation.
 
-        def loss(batch: Minibatch, phase: PhaseContext) -> tf.Tensor:
-            values, targets = self._values_and_targets(batch, phase)
-            if phase == self.phases.loss:  # Not in an optimizer's trials.
-                self.report({"mean_q": values})
-            return shared.critics_loss(batch, values, targets)
+        Args:
+            actions: `[B, D]`, drawn from the policy, from -1 to 1.
+            log_probs: `[B]`, their log densities.
+            values: `[B]`, the lower of the critics' values for them.
+            batch: the transitions, with `batch["temperature"]`.
+        """
+        return batch["temperature"] * log_probs - values
 
-        if batch.prioritized:
-            batch.prioritize(shared.critics_errors(*self._values_and_targets(batch, self.phases.loss.probe())))
-        update = self._critic_optimizer.update(loss, batch, phase=self.phases.loss)
-        if not self.config.joined_pass:
-            self._synchronization.update()
-        return update.metrics
+    def _against_targets(self, batch: Minibatch, phase: PhaseContext) -> tuple[tf.Tensor, tf.Tensor]:
+        """The critics' values, and their targets by the target networks."""
+        return self._critics.values(batch.forward, batch.actions, phase), _soft_targets(batch, batch["next_values"])
 
-    def _values_and_targets(self, batch: Minibatch, phase: PhaseContext) -> tuple[tf.Tensor, tf.Tensor]:
-        if self.config.joined_pass:
-            actions = tf.concat([batch.actions, batch["next_actions"]], axis=0)
-            values, next_values = tf.split(self._critics.values(batch.with_next().forward, actions, phase), 2)
-            next_values = tf.reduce_min(next_values, axis=1)
-        else:
-            values, next_values = self._critics.values(batch.forward, batch.actions, phase), batch["next_values"]
-        return values, batch.rewards + batch.discounts * (next_values + batch["entropy_bonus"])
+    def _in_joined_pass(self, batch: Minibatch, phase: PhaseContext) -> tuple[tf.Tensor, tf.Tensor]:
+        """The critics' values, and their targets from the same pass."""
+        actions = tf.concat([batch.actions, batch["next_actions"]], axis=0)
+        values, next_values = tf.split(self._critics.values(batch.with_next().forward, actions, phase), 2)
+        return values, _soft_targets(batch, tf.reduce_min(next_values, axis=1))
 
-    def _update_actor(self, batch: Minibatch, temperature: tf.Tensor) -> None:
-        def sample(batch: Minibatch, phase: PhaseContext) -> tuple[tf.Tensor, tf.Tensor]:
-            return self._policy.sample(batch.forward(self._actor_network, phase=phase), batch.noise[:, 1])
+    def _update_actor(self, batch: Minibatch) -> None:
+        def loss(batch: Minibatch, phase: PhaseContext) -> tuple[tf.Tensor, dict[str, tf.Tensor]]:
+            actions, log_probs = self._policy.sample(batch.forward(self._actor_network, phase=phase), batch.noise[:, 1])
+            values = self._critics.lowest(batch.forward, actions, self._critics_phase(phase))
+            losses = self.actor_loss(actions, log_probs, values, batch)
+            return self._with_cloning_term(losses, actions, batch), {"log_probs": log_probs}
 
-        def loss(batch: Minibatch, phase: PhaseContext) -> tf.Tensor:
-            actions, log_probs = sample(batch, phase)
-            critic_phase = shared.phase_in_actor_loss(self.phases, phase)
-            losses = temperature * log_probs - self._critics.lowest(batch.forward, actions, critic_phase)
-            return shared.held_to_data(losses, actions, batch, self.config, self.clock)
-
-        entropy = -tf.reduce_mean(sample(batch, self.phases.loss.probe())[1])
         update = self._actor_optimizer.update(loss, batch, phase=self.phases.loss)
+        entropy = -batch.mean(update.outputs["log_probs"])
         self._temperature_optimizer.update(lambda *_: self._log_temperature * (entropy - self._target_entropy))
         self.report({"actor_loss": update.metrics["loss"], "entropy": entropy})
 
-    def passes(self) -> list[tuple[str, str, PhaseContext]]:
-        networks = {
-            "target": "target critics",
-            "loss": "actor; critics on (s, a) and (s', a') joined" if self.config.joined_pass else "actor; critics",
-            "critic_in_actor_loss": "critics",
-        }
-        return [(name, networks.get(name, "actor"), getattr(self.phases, name)) for name in self.phases.names]
+
+def _soft_targets(batch: Minibatch, next_values: tf.Tensor) -> tf.Tensor:
+    return batch.rewards + batch.discounts * (next_values + batch["entropy_bonus"])
+
+
+def _default_phases(config: SACConfig) -> Phases:
+    target = None if config.joined_pass else EVAL
+    return Phases(act=EVAL, next_action=EVAL, target=target, loss=TRAIN, critic_in_actor_loss=EVAL)

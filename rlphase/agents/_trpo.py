@@ -1,40 +1,29 @@
 """Trust region policy optimisation (Schulman et al., 2015)."""
 
 import dataclasses
-import functools
+from typing import Any
 
 import tensorflow as tf
+from gymnasium import spaces
 
-from rlphase._compiled import Metrics
-from rlphase._types import AnyOptimizer, Factory, Nest, Space
-from rlphase.acting._distribution_policy import DistributionPolicy
-from rlphase.agents import _on_policy as shared
-from rlphase.buffers._minibatch import Minibatch
-from rlphase.buffers._rollout import Rollout
-from rlphase.building._maker import choose_factory
-from rlphase.core._agent import Agent
-from rlphase.core._config import RolloutConfig, rollout_buffer
-from rlphase.networks._heads import LinearHead
+from rlphase import parts
+from rlphase.agents._on_policy import OnPolicy, probability_ratios, rollout_metrics
 from rlphase.optimizers import LineSearch, NaturalGradient
-from rlphase.phase import PhaseContext
-from rlphase.schedules import Rate, check_rate
+from rlphase.parts import AnyOptimizer, Factory, Minibatch, Rollout, setting
+from rlphase.schedules import Rate
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
-class TRPOConfig(RolloutConfig):
+class TRPOConfig(parts.RolloutConfig):
     """The settings of `TRPO`. `batch_size` and `epochs` are the critic's."""
 
     train_every: int = 2048
-    max_kl: Rate = 0.01
+    max_kl: Rate = setting(0.01, above=0)
     """The bound on the mean KL of each step of the default actor optimizer."""
 
-    def __post_init__(self) -> None:
-        super().__post_init__()
-        check_rate("max_kl", self.max_kl, above=True)
 
-
-class TRPO(Agent[TRPOConfig]):
-    """TRPO: one step of `LineSearch(NaturalGradient(...))` on each round. Its networks are "actor" and "critic".
+class TRPO(OnPolicy[TRPOConfig]):
+    """TRPO: one step of `LineSearch(NaturalGradient(...))` on each rollout. Its networks are "actor" and "critic".
 
     Args:
         observation_space: the env's.
@@ -50,8 +39,8 @@ class TRPO(Agent[TRPOConfig]):
 
     def __init__(
         self,
-        observation_space: Space,
-        action_space: Space,
+        observation_space: spaces.Space[Any],
+        action_space: spaces.Space[Any],
         *,
         torso: Factory | None = None,
         actor_torso: Factory | None = None,
@@ -61,44 +50,29 @@ class TRPO(Agent[TRPOConfig]):
         config: TRPOConfig | None = None,
         seed: int | None = None,
     ) -> None:
-        super().__init__(observation_space, action_space, config=config, seed=seed, phases=shared.PHASES)
-        add_network, max_kl = functools.partial(self.add_network, dense=shared.dense_torso), self.config.max_kl
-        actor_torso = choose_factory(torso=torso, actor_torso=actor_torso)
-        critic_torso = choose_factory(torso=torso, critic_torso=critic_torso)
-        actor = self._actor_network = add_network(
-            "actor", actor_torso, head=lambda: DistributionPolicy.head(action_space)
-        )
-        self._critic = add_network("critic", critic_torso, head=lambda: LinearHead(1))
-        self.policy = self._policy = DistributionPolicy(actor, action_space, critic=self._critic, phase=self.phases.act)
+        super().__init__(observation_space, action_space, config=config, seed=seed)
+        self._add_networks(torso, actor_torso, critic_torso)
+        self._add_policy()
         if self.policy.recurrent:
             raise ValueError("TRPO does not train networks with state. Use PPO, or remove the recurrent layer.")
-        shared.check_actor(actor, self._maker.example_for(actor), self.phases, type(self).__name__)
+        max_kl = self.config.max_kl
         actor_optimizer = actor_optimizer or LineSearch(NaturalGradient(max_kl), max_kl=max_kl)
-        critic_optimizer = critic_optimizer or shared.adam(3e-4 if self._has_images() else 1e-3)
-        self._actor_optimizer = self.add_optimizer("actor_optimizer", actor_optimizer, actor, has_kl=True)
-        self._critic_optimizer = self.add_optimizer("critic_optimizer", critic_optimizer, self._critic)
-        self.buffer = rollout_buffer(self.spec, self.config)
+        self._actor_optimizer = self.add_optimizer("actor_optimizer", actor_optimizer, self._actor_network, has_kl=True)
+        self._add_critic_optimizer(critic_optimizer)
+        self.buffer = parts.RolloutBuffer(self.spec, self.config)
 
-    def train_step(self, batch: Rollout) -> Metrics:
-        phases, policy = self.phases, self._policy
-        rollout = shared.with_advantages(batch, self._critic, self.config.gae_lambda, phases.target)
-        rollout = rollout.with_values(old_policy=shared.distribution(policy, rollout, phases.act))
+    def train_step(self, batch: Rollout) -> dict[str, tf.Tensor]:
+        rollout = self._before_learning(batch)
 
-        def actor_loss(outputs: Nest, batch: Minibatch) -> tf.Tensor:
-            new = policy.distribution(outputs, batch.masks)
-            surrogate = shared.ratios(new, batch) * batch["advantages"]
-            return -surrogate - self.clock.value(self.config.entropy_weight) * new.entropy()
+        def actor_loss(outputs: tf.Tensor, batch: Minibatch) -> tf.Tensor:
+            policy = self._policy.distribution(outputs, batch.masks)
+            surrogate = probability_ratios(policy, batch) * batch["advantages"]
+            return -surrogate - self.clock.value(self.config.entropy_weight) * policy.entropy()
 
-        def update_critic(batch: Minibatch) -> None:
-            update = self._critic_optimizer.update(shared.critic_loss(self._critic), batch, phase=phases.loss)
-            self.report({"critic_loss": update.metrics["loss"]})
+        objective = self._policy.objective(actor_loss)
+        update = self._actor_optimizer.update(objective, rollout, phase=self.phases.act, reference=())
+        rollout.for_each_minibatch(self._update_critic)
 
-        objective = shared.PolicyLoss(policy, actor_loss)
-        update = self._actor_optimizer.update(objective, rollout, phase=phases.act, reference=())
-        rollout.for_each_minibatch(update_critic)
-        new = shared.distribution(policy, rollout, phases.act)
-        shared.refresh_statistics(self._actor_network, rollout, phases)
-        return update.metrics | shared.round_metrics(new, rollout)
-
-    def passes(self) -> list[tuple[str, str, PhaseContext]]:
-        return shared.passes(self._actor_network, self.phases)
+        new_policy = self._policy.forward(rollout, phase=self.phases.act)
+        rollout.update_statistics(self._actor_network, phase=self.phases.loss)
+        return update.metrics | rollout_metrics(new_policy, rollout)

@@ -1,14 +1,19 @@
-"""What an update sees."""
+"""The batch that `train_step` gets, and the arrays behind it."""
 
+import contextlib
 import dataclasses
-from collections.abc import Callable
+import zlib
+from collections.abc import Iterator
 from typing import Any, NamedTuple, Self
 
+import numpy as np
 import tensorflow as tf
 
+from rlphase import _keras_compat
 from rlphase._compiled import map_tensors
 from rlphase._types import Array, Nest
-from rlphase.inputs._preprocessor import Spec
+from rlphase.envs._transitions import Transitions
+from rlphase.inputs._spec import Spec
 from rlphase.networks import Network
 from rlphase.phase import PhaseContext
 from rlphase.spaces import Leaves
@@ -35,19 +40,96 @@ class Batch(NamedTuple):
 
 
 class Arrays(NamedTuple):
-    """What a buffer draws. Every array has one row for each example, which is a step or a sequence of steps."""
+    """What a buffer draws. Every array has one row for each example, which is a step or a sequence of steps.
+
+    Attributes:
+        weights: the importance weights of priorities.
+        noise: standard normal draws, if the replay has a `noise_shape`.
+        first: for consecutive steps, true at each that does not continue the one before it.
+        states: for networks with state, theirs before the observations.
+        next_states: the same before the next observations.
+        windows: for replayed sequences, how they lie in time.
+    """
 
     observations: Leaves
     actions: Array
     rewards: Array
     discounts: Array
+    terminated: Array
     next_observations: Leaves
     masks: Array | None = None
     next_masks: Array | None = None
     weights: Array | None = None
     noise: Array | None = None
-    time: Nest = None
-    """What a subclass of `Minibatch` needs to follow the steps through time."""
+    first: Array | None = None
+    states: Leaves = ()
+    next_states: Leaves = ()
+    windows: Any = None
+
+    @classmethod
+    def of(cls, spec: Spec, steps: Transitions, discount: float | np.ndarray) -> "Arrays":
+        """Single steps. An actor's state is that of its networks, followed by the earlier frames of a stack."""
+        count = spec.state_leaves
+
+        def stacked(leaves: Leaves, states: Leaves) -> Leaves:
+            stacks = [np.concatenate([old, new[:, None]], axis=1) for old, new in zip(states[count:], leaves)]
+            return stacks or leaves
+
+        return cls(
+            observations=stacked(steps.observations, steps.states),
+            actions=steps.actions,
+            rewards=np.asarray(steps.rewards, np.float32),
+            discounts=np.asarray(discount, np.float32) * ~steps.terminated,
+            terminated=steps.terminated,
+            next_observations=stacked(steps.next_observations, steps.next_states),
+            masks=steps.masks,
+            next_masks=steps.next_masks,
+            first=steps.first,
+            states=steps.states[:count],
+            next_states=steps.next_states[:count],
+        )
+
+
+@dataclasses.dataclass(eq=False)
+class UpdateContext:
+    """What a batch and the agent's clock know of the update that is running. Its counts are tensors.
+
+    Attributes:
+        seed: the agent's.
+        steps: the agent's.
+        updates: the agent's, before this one.
+        calls: what `clock.every` counts: the earlier calls of `train_step`, or in a minibatch the earlier updates.
+        errors: where the batch's errors go, or None if its buffer has no priorities.
+        offline: whether the batch comes from a fixed data set.
+    """
+
+    seed: Any = 0
+    steps: Any = 0
+    updates: Any = 0
+    calls: Any = 0
+    errors: list[tf.Tensor] | None = None
+    offline: bool = False
+
+    @contextlib.contextmanager
+    def in_minibatch(self, index: tf.Tensor) -> Iterator[None]:
+        """For the length of a block, the update is that of one of a rollout's minibatches."""
+        updates, calls = self.updates, self.calls
+        self.updates = self.calls = updates + tf.cast(index, tf.int64)
+        try:
+            yield
+        finally:
+            self.updates, self.calls = updates, calls
+
+
+@dataclasses.dataclass(frozen=True)
+class Unpack:
+    """Makes one kind of `Minibatch` of a sample's tensors. Equal ones share a trace, which closures would not."""
+
+    kind: type["Minibatch"]
+    spec: Spec
+
+    def __call__(self, arrays: Arrays, context: UpdateContext) -> "Minibatch":
+        return self.kind(self.spec, arrays, context)
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -61,18 +143,17 @@ class Minibatch:
 
     _spec: Spec
     _arrays: Arrays
+    _context: UpdateContext
     _values: dict[str, Nest] = dataclasses.field(default_factory=dict)
-    _on_errors: Callable[[tf.Tensor], None] | None = None
-    offline: bool = dataclasses.field(default=False, kw_only=True)
-    """Whether it comes from `train_offline`, where no new step will ever correct a value."""
 
     def __tf_flatten__(self) -> tuple[Any, Any]:
-        return (self._spec, self._on_errors, self.offline), (self._arrays, self._values)
+        return (self._spec, self._context), (self._arrays, self._values)
 
     @classmethod
     def __tf_unflatten__(cls, fixed: Any, tensors: Any) -> Self:
-        (spec, on_errors, offline), (arrays, values) = fixed, tensors
-        return cls(spec, arrays, values, on_errors, offline=offline)
+        spec, context = fixed
+        arrays, values = tensors
+        return cls(spec, arrays, context, values)
 
     @property
     def observations(self) -> Nest:
@@ -86,7 +167,7 @@ class Minibatch:
 
     @property
     def actions(self) -> tf.Tensor:
-        """Choices count from 0, and bounded amounts run from -1 to 1."""
+        """Discrete actions count from 0, and bounded continuous ones run from -1 to 1."""
         return self._by_step(self._arrays.actions)
 
     @property
@@ -100,6 +181,11 @@ class Minibatch:
         return self._by_step(self._arrays.discounts)
 
     @property
+    def terminated(self) -> tf.Tensor:
+        """Whether those steps end in a termination. A time-out is none."""
+        return self._by_step(self._arrays.terminated)
+
+    @property
     def masks(self) -> tf.Tensor | None:
         """The legal actions, or None if the env gives no masks."""
         return self._by_step(self._arrays.masks)
@@ -111,13 +197,29 @@ class Minibatch:
 
     @property
     def noise(self) -> tf.Tensor:
-        """Standard normal draws of the buffer's `noise_shape`, from the agent's generator."""
+        """Standard normal draws of the replay's `noise_shape`, from the agent's generator. `normal` needs no shape."""
+        if self._arrays.noise is None:
+            raise ValueError('This buffer has no noise_shape. Draw noise with batch.normal("a name", size).')
         return self._by_step(self._arrays.noise)
+
+    def normal(self, name: str, *shape: int) -> tf.Tensor:
+        """Standard normal noise `[B, *shape]`, which is new in each update, and within it the same for one name.
+
+        It follows from the agent's seed and the number of the update, so a resumed run draws the same.
+        """
+        key = [tf.cast(self._context.seed, tf.int64) + (zlib.crc32(name.encode()) << 31), self._context.updates]
+        uniform = _keras_compat.portable_uniform([self.rewards.shape[0], *shape], tf.stack(key))
+        return tf.math.ndtri(uniform + 2**-24)  # Half the spacing of the uniform draws keeps them away from 0.
 
     @property
     def prioritized(self) -> bool:
         """Whether the buffer waits for `prioritize`."""
-        return self._on_errors is not None
+        return self._context.errors is not None
+
+    @property
+    def offline(self) -> bool:
+        """Whether the batch comes from `train_offline`, where no new step will ever correct a value."""
+        return self._context.offline
 
     def __getitem__(self, name: str) -> Nest:
         """What `with_values` attached."""
@@ -129,12 +231,15 @@ class Minibatch:
         return dataclasses.replace(self, _values=self._values | fixed)
 
     def forward(self, network: Network, actions: tf.Tensor | None = None, *, phase: PhaseContext) -> Nest:
-        """The network's float32 outputs for the observations; for a critic, together with `actions` `[B, F]`."""
-        return _as_float(self._forward(network, actions, phase))
+        """The network's float32 outputs for the observations.
+
+        A critic also needs `actions`, in the form of `batch.actions`. It gets discrete ones as one-hot vectors.
+        """
+        return _as_float(self._forward(network, self._features_of(actions), phase))
 
     def forward_next(self, network: Network, actions: tf.Tensor | None = None, *, phase: PhaseContext) -> Nest:
         """`forward` for the next observations."""
-        return _as_float(self._forward_next(network, actions, phase))
+        return _as_float(self._forward_next(network, self._features_of(actions), phase))
 
     def weighted(self, losses: tf.Tensor) -> tf.Tensor:
         """The losses `[B]` to minimise: with the importance weights of priorities, and none for padding."""
@@ -142,9 +247,9 @@ class Minibatch:
         return losses if self._arrays.weights is None else self._arrays.weights * losses
 
     def prioritize(self, errors: tf.Tensor) -> None:
-        """Gives a prioritised buffer the size `[B]` of each transition's error."""
-        if self._on_errors is not None:
-            self._on_errors(self._error_by_example(tf.abs(self._checked("error", errors))))
+        """Gives a prioritised buffer the size `[B]` of each transition's error. Any other buffer ignores it."""
+        if self._context.errors is not None:
+            self._context.errors.append(self._error_by_example(tf.abs(self._checked("error", errors))))
 
     def mean(self, values: tf.Tensor) -> tf.Tensor:
         """The mean of `[B]` values, less padding, for a metric."""
@@ -153,13 +258,18 @@ class Minibatch:
     def with_next(self) -> "Minibatch":
         """A batch whose `forward` runs on the observations and then the next ones, `[2 * B, ...]`, in one pass."""
         both = [tf.concat(halves, axis=0) for halves in zip(self._leaves(), self._next_leaves())]
-        return Minibatch(self._spec, self._arrays._replace(observations=both))
+        states = self._by_step((self._arrays.states, self._arrays.next_states))
+        both_states = [tf.concat(halves, axis=0) for halves in zip(*states)]
+        return Minibatch(self._spec, self._arrays._replace(observations=both, states=both_states), self._context)
 
     def as_tuple(self) -> Batch:
         """The fields as a `rlphase.Batch`."""
         return Batch(
             self.observations, self.actions, self.rewards, self.discounts, self.next_observations, self.next_masks
         )
+
+    def _features_of(self, actions: tf.Tensor | None) -> tf.Tensor | None:
+        return None if actions is None else self._spec.preprocessor.action_features(tf.convert_to_tensor(actions))
 
     def _checked(self, name: str, values: tf.Tensor) -> tf.Tensor:
         if values.shape != self.rewards.shape:
@@ -169,9 +279,11 @@ class Minibatch:
     # Here an example is one step. Subclasses for sequences override what follows.
 
     def _by_step(self, nest: Nest) -> Nest:
+        """From a row for each example to a row for each step."""
         return nest
 
     def _by_example(self, nest: Nest) -> Nest:
+        """From a row for each step to a row for each example."""
         return nest
 
     def _mean_by_example(self, losses: tf.Tensor) -> tf.Tensor:
@@ -187,10 +299,10 @@ class Minibatch:
         return self._by_step(self._arrays.next_observations)
 
     def _forward(self, network: Network, actions: tf.Tensor | None, phase: PhaseContext) -> Nest:
-        return self._step(network, self._leaves(), actions, [], phase)
+        return self._step(network, self._leaves(), actions, self._by_step(self._arrays.states), phase)
 
     def _forward_next(self, network: Network, actions: tf.Tensor | None, phase: PhaseContext) -> Nest:
-        return self._step(network, self._next_leaves(), actions, [], phase)
+        return self._step(network, self._next_leaves(), actions, self._by_step(self._arrays.next_states), phase)
 
     def _step(
         self, network: Network, leaves: Leaves, actions: tf.Tensor | None, states: Leaves, phase: PhaseContext

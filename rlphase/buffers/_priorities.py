@@ -3,6 +3,9 @@
 import numpy as np
 
 _FAN = 32
+"""The children of each node."""
+_MOST_UNSUMMED = 4096
+"""Changed rows wait to be summed until the next draw, or until there are so many."""
 
 
 class Priorities:
@@ -24,16 +27,18 @@ class Priorities:
     def set(self, rows: np.ndarray, values: np.ndarray | float) -> None:
         self.values[rows] = values
         self._changed += rows.tolist()
-        if len(self._changed) > 4096:
+        if len(self._changed) > _MOST_UNSUMMED:
             self._sum_up()
 
     def set_all(self, values: np.ndarray) -> None:
-        self.values[: len(values)], self.values[len(values) :] = values, 0.0
+        self.values[: len(values)] = values
+        self.values[len(values) :] = 0.0
         for children, parents in zip(self._levels, self._levels[1:]):
             parents.reshape(-1)[: len(children)] = children.sum(axis=1)
 
     def _sum_up(self) -> None:
-        nodes, self._changed = np.array(self._changed, np.int64), []
+        nodes = np.array(self._changed, np.int64)
+        self._changed = []
         for children, parents in zip(self._levels, self._levels[1:]):
             nodes //= _FAN
             parents.reshape(-1)[nodes] = children[nodes].sum(axis=1)

@@ -1,88 +1,122 @@
 """The storage of a replay: one ring of rows, linked into a chain for each env.
 
-A row is one observation and, unless it is the last of its episode, the action taken there. So each
-observation is stored once, however many frames are stacked, and any number of envs share the ring.
+A row is one observation and, unless it is the last of its episode, the action taken there. So each observation is
+stored once, however many frames are stacked, and any number of envs share the ring. With two envs, a and b, where
+a's episode ends after its second step:
+
+    row        0    1    2    3    4    5    6    7
+    holds      a0   a1   b0   b1   a2   b2   a0'  a1'     a2 is a final observation, and a0' starts the next episode
+    acted      yes  yes  yes  yes  no   no   yes  no      b2 and a1' are the newest rows, which have no action yet
+    next       1    4    3    5    6    5    7    7       also across the end of an episode; a newest row has itself
+    previous   -    0    -    2    1    3    -    6       within the episode; "-" is the row of padding
+
+A *position* counts all rows ever written, and its row is `position % capacity`.
 """
 
 import collections
+import dataclasses
 import functools
 import math
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
 from rlphase._checks import check_fits_in_memory
 from rlphase._storage import _format
+from rlphase._storage._schema import Damage, RowType, check_rows, check_schema
 from rlphase.buffers._priorities import Priorities
 from rlphase.envs._transitions import Transitions
-from rlphase.inputs._preprocessor import Spec
+from rlphase.inputs._spec import Spec
 from rlphase.spaces import Leaves
 
+ONE_STEP = 2
+"""The window of a single step: the row of its observation, and that of the next one."""
+_MOST_ROWS_OF_A_STEP = 2
+"""A step that starts an episode writes its observation too, beside the next one."""
 _SMALLEST_PRIORITY = 1e-6
 
 
-class _Placement(NamedTuple):
-    """Where transitions go, as positions that count all rows ever written."""
+@dataclasses.dataclass
+class _Placement:
+    """The positions that a batch of transitions goes to.
 
-    befores: list[int]
-    afters: list[int]
-    openings: list[int]
-    """The transitions that start a chain or an episode, and so write two rows."""
-    joins: list[tuple[int, int]]
-    """The final observation of an episode, and the first of the next."""
-    completed: list[int]
-    """For sequences, the rows that now have a whole window after them."""
+    Attributes:
+        observations: for each transition, the position of its observation.
+        next_observations: for each, the position of its next observation, which is always a new row.
+        openings: the indices of the transitions that start a chain or an episode, whose observation is new too.
+        episode_links: pairs of the final observation of an episode, and the first of that env's next.
+        completed: for sequences, the positions that now have a whole window after them.
+    """
+
+    observations: list[int] = dataclasses.field(default_factory=list)
+    next_observations: list[int] = dataclasses.field(default_factory=list)
+    openings: list[int] = dataclasses.field(default_factory=list)
+    episode_links: list[tuple[int, int]] = dataclasses.field(default_factory=list)
+    completed: list[int] = dataclasses.field(default_factory=list)
 
 
 class Ring:
-    """Rows, and which of them a draw may start from.
+    """The rows of a replay, and which of them a draw may start from.
 
     Args:
-        window: how many consecutive rows a draw needs.
+        window: how many consecutive rows of one env a draw needs.
         alpha: the exponent of priorities, or None to draw uniformly.
 
     Attributes:
         next: for each row, the one after it in its env, or itself if there is none yet.
-        previous: the one before it in its episode, or else `capacity`, which holds the padding of a stack.
+        previous: the one before it in its episode, or else row `capacity`, which holds the padding of a stack.
+        acted: whether the row has an action, a reward and a next observation.
         random: whether exploration drew its action at random.
-        added: how many transitions it has ever been given.
+        added: how many transitions the ring has ever been given.
     """
 
     masks: np.ndarray | None
     _top_priority: float
 
     def __init__(self, spec: Spec, capacity: int, window: int, alpha: float | None) -> None:
-        preprocessor, state = spec.preprocessor, spec.initial_state()
-        self.capacity, self.window, self._alpha = capacity, window, alpha
-        self._frame_stack, self._mask_size = preprocessor.frame_stack, preprocessor.actions.mask_size
-        self._span = window + self._frame_stack - 1
-        layout: dict[str, tuple[tuple[int, ...], Any]] = {
-            **{f"observation_{i}": (frame.shape, frame.dtype) for i, frame in enumerate(preprocessor.padding)},
-            **{f"state_{i}": (leaf.shape[1:], leaf.dtype) for i, leaf in enumerate(state)},
-            "action": (preprocessor.actions.shape, preprocessor.actions.dtype),
-            "reward": ((), np.float32),
+        self.capacity = capacity
+        self._window = window
+        self._alpha = alpha
+        self._frame_stack = spec.preprocessor.frame_stack
+        self._chain_length = window + self._frame_stack - 1
+        """How many of each env's newest rows are still to be linked to, or drawn from."""
+        row_types = spec.row_types()
+        (self._mask_type,) = row_types["masks"]
+        self._row_types: dict[str, RowType] = {
+            **{f"observation_{index}": each for index, each in enumerate(row_types["observations"])},
+            **{f"state_{index}": each for index, each in enumerate(row_types["network_states"])},
+            "action": row_types["actions"][0],
+            "reward": row_types["rewards"][0],
             **dict.fromkeys(("acted", "terminated", "drawable", "random"), ((), bool)),
             **dict.fromkeys(("next", "previous"), ((), np.int64)),
         }
-        row_bytes = sum(math.prod(shape) * np.dtype(dtype).itemsize for shape, dtype in layout.values())
+        row_bytes = sum(math.prod(shape) * np.dtype(dtype).itemsize for shape, dtype in self._row_types.values())
         fix = "Lower replay_capacity, or make the observations smaller, as uint8 if they are images."
         check_fits_in_memory(f"A replay of {capacity:,} steps", capacity * row_bytes, fix)
         self.check_room_for(1)
-        self._columns = {name: np.zeros((capacity + 1, *shape), dtype) for name, (shape, dtype) in layout.items()}
-        self.observations = [self._columns[f"observation_{i}"] for i in range(len(preprocessor.padding))]
-        self.states = [self._columns[f"state_{i}"] for i in range(len(state))]
-        columns = [self._columns[name] for name in _format.RING_COLUMNS]
-        self.actions, self.rewards, self.acted, self.terminated = columns[:4]
-        self._drawable, self.next, self.previous, self.random = columns[4:]
+
+        columns = {name: np.zeros((capacity + 1, *shape), dtype) for name, (shape, dtype) in self._row_types.items()}
+        self._columns = columns
+        self.observations = [column for name, column in columns.items() if name.startswith("observation_")]
+        self.states = [column for name, column in columns.items() if name.startswith("state_")]
+        self.actions = columns["action"]
+        self.rewards = columns["reward"]
+        self.acted = columns["acted"]
+        self.terminated = columns["terminated"]
+        self.random = columns["random"]
+        self.next = columns["next"]
+        self.previous = columns["previous"]
+        self._drawable = columns["drawable"]
+
         self.previous[capacity] = capacity
-        for column, frame in zip(self.observations, preprocessor.padding):
+        for column, frame in zip(self.observations, spec.preprocessor.padding):
             column[capacity] = frame
         self._priorities = None if alpha is None else Priorities(capacity)
         self._written = 0
         self.load(None)
 
     def check_room_for(self, envs: int) -> None:
-        needed = envs * (self._span + 2)
+        needed = envs * (self._chain_length + _MOST_ROWS_OF_A_STEP)
         if self.capacity < needed:
             raise ValueError(
                 f"replay_capacity is {self.capacity}, but {envs} env(s) with these frames and sequences "
@@ -91,6 +125,7 @@ class Ring:
 
     @property
     def ready(self) -> bool:
+        """Whether there is a row to draw."""
         return self._drawable_count > 0
 
     @property
@@ -98,82 +133,87 @@ class Ring:
         return self._terminations / max(1, min(self.added, self._written, self.capacity))
 
     def add(self, transitions: Transitions) -> None:
-        """The result does not depend on how transitions are cut into batches."""
+        """Writes transitions over the oldest rows. The result does not depend on how they are cut into batches."""
         if self.masks is None and (transitions.masks is not None or transitions.next_masks is not None):
             self._make_masks()
-        env_ids, first, done = transitions.env_ids.tolist(), transitions.first.tolist(), 0
-        while done < len(env_ids):
-            start, placement = self._written, self._place(env_ids, first, done)
-            count = len(placement.afters)
+        self.added += transitions.size
+        while True:
+            start = self._written
+            placement = self._place(transitions)
             if self._written > self.capacity:
                 self._forget(np.arange(max(start, self.capacity), self._written) % self.capacity)
-            self._write(
-                transitions if count == len(env_ids) else transitions.take(slice(done, done + count)), placement
-            )
-            done += count
-        self.added += done
+            placed = len(placement.observations)
+            if placed == transitions.size:
+                self._write(transitions, placement)
+                return
+            self._write(transitions.take(slice(placed)), placement)
+            transitions = transitions.take(slice(placed, None))
 
-    def _place(self, env_ids: list[int], first: list[bool], start: int) -> _Placement:
-        """Places transitions from `start` on, until one would overwrite a row that an earlier one links to."""
-        placement = befores, afters, openings, joins, completed = _Placement([], [], [], [], [])
-        chains, window, reach = self._chains, self.window, self.capacity - 2
-        written = oldest = self._written
-        has_sequences = window > 2
-        for index in range(start, len(env_ids)):
-            if written - oldest > reach:
+    def _place(self, transitions: Transitions) -> _Placement:
+        """Gives transitions their positions, until one would overwrite a row that an earlier one links to."""
+        placement = _Placement()
+        oldest_needed = self._written
+        reach = self.capacity - _MOST_ROWS_OF_A_STEP
+        for index, (env_id, first) in enumerate(zip(transitions.env_ids.tolist(), transitions.first.tolist())):
+            if self._written - oldest_needed > reach:
                 break
-            chain = chains[env_ids[index]]
-            if chain and chain[0] < oldest:
-                if written - chain[0] > reach:  # The ring has caught up with an idle env.
+            chain = self._chains[env_id]
+            if chain and chain[0] < oldest_needed:
+                if self._written - chain[0] > reach:  # The ring has caught up with an idle env.
                     chain.clear()
                 else:
-                    oldest = chain[0]
-            if first[index] or not chain:
-                openings.append(index - start)
+                    oldest_needed = chain[0]
+            if first or not chain:
+                placement.openings.append(index)
                 if chain:
-                    joins.append((chain[-1], written))
-                chain.append(written)
-                written += 1
-                if has_sequences and len(chain) >= window:
-                    completed.append(chain[-window])
-            befores.append(chain[-1])
-            afters.append(written)
-            chain.append(written)
-            written += 1
-            if has_sequences and len(chain) >= window:
-                completed.append(chain[-window])
-        self._written = written
+                    placement.episode_links.append((chain[-1], self._written))
+                self._extend(chain, placement)
+            placement.observations.append(chain[-1])
+            placement.next_observations.append(self._written)
+            self._extend(chain, placement)
         return placement
+
+    def _extend(self, chain: collections.deque[int], placement: _Placement) -> None:
+        """Gives the next position to an env's chain."""
+        chain.append(self._written)
+        self._written += 1
+        if ONE_STEP < self._window <= len(chain):
+            placement.completed.append(chain[-self._window])
 
     def _rows(self, positions: list[Any]) -> np.ndarray:
         return np.array(positions, np.int64) % self.capacity
 
-    def _write(self, transitions: Transitions, placement: _Placement) -> None:
-        befores, afters = self._rows([placement.befores, placement.afters])
+    def _write(self, steps: Transitions, placement: _Placement) -> None:
+        rows, next_rows = self._rows([placement.observations, placement.next_observations])
         if placement.openings:
             openings = np.array(placement.openings)
-            observations, states = ([x[openings] for x in xs] for xs in (transitions.observations, transitions.states))
-            masks = None if transitions.masks is None else transitions.masks[openings]
-            self._write_rows(befores[openings], observations, masks, states, self.capacity)
-        self._write_rows(
-            afters, transitions.next_observations, transitions.next_masks, transitions.next_states, befores
-        )
-        self.actions[befores], self.rewards[befores] = transitions.actions, transitions.rewards
-        self.terminated[befores], self.acted[befores], self.next[befores] = transitions.terminated, True, afters
-        self.random[befores] = False if transitions.random is None else transitions.random
-        self._terminations += int(np.count_nonzero(transitions.terminated))
-        if placement.joins:
-            ends, starts = self._rows(placement.joins).T
+            observations = [leaf[openings] for leaf in steps.observations]
+            masks = None if steps.masks is None else steps.masks[openings]
+            states = [leaf[openings] for leaf in steps.states]
+            self._write_rows(rows[openings], observations, masks, states, previous=self.capacity)
+        self._write_rows(next_rows, steps.next_observations, steps.next_masks, steps.next_states, previous=rows)
+        self.actions[rows] = steps.actions
+        self.rewards[rows] = steps.rewards
+        self.terminated[rows] = steps.terminated
+        self.random[rows] = False if steps.random is None else steps.random
+        self.acted[rows] = True
+        self.next[rows] = next_rows
+        self._terminations += int(np.count_nonzero(steps.terminated))
+        if placement.episode_links:
+            ends, starts = self._rows(placement.episode_links).T
             self.next[ends] = starts
-        if self.window == 2:
-            completed = befores
+        if self._window == ONE_STEP:
+            self._make_drawable(rows)
         else:
             completed = self._rows(placement.completed)
-            completed = completed[self.acted[completed]]
-        self._drawable[completed] = True
-        self._drawable_count += len(completed)
+            self._make_drawable(completed[self.acted[completed]])
+
+    def _make_drawable(self, rows: np.ndarray) -> None:
+        """With priorities, a new row gets the highest so far, so that it is soon learned from."""
+        self._drawable[rows] = True
+        self._drawable_count += len(rows)
         if self._priorities is not None:
-            self._priorities.set(completed, self._top_priority)
+            self._priorities.set(rows, self._top_priority)
 
     def _write_rows(
         self, rows: np.ndarray, observations: Leaves, masks: np.ndarray | None, states: Leaves, previous: Any
@@ -184,7 +224,8 @@ class Ring:
             column[rows] = leaf
         if self.masks is not None:
             self.masks[rows] = True if masks is None else masks
-        self.previous[rows], self.next[rows] = previous, rows
+        self.previous[rows] = previous
+        self.next[rows] = rows
 
     def _forget(self, rows: np.ndarray) -> None:
         """Withdraws rows, and the later ones whose stack of frames includes them."""
@@ -199,7 +240,7 @@ class Ring:
             self._priorities.set(withdrawn, 0.0)
 
     def _make_masks(self) -> None:
-        self.masks = self._columns["mask"] = np.ones((self.capacity + 1, self._mask_size), bool)
+        self.masks = self._columns["mask"] = np.ones((self.capacity + 1, *self._mask_type[0]), bool)
 
     def draw(self, generator: np.random.Generator, count: int, beta: float) -> tuple[np.ndarray, np.ndarray | None]:
         """Rows to learn from and, with priorities, their importance weights, the largest being 1."""
@@ -210,6 +251,7 @@ class Ring:
         return rows, ((priorities.min() / priorities) ** beta).astype(np.float32)
 
     def draw_uniformly(self, generator: np.random.Generator, count: int) -> np.ndarray:
+        """Draws from all filled rows, a tenth more often than should be needed, and keeps the drawable ones."""
         size = min(self._written, self.capacity)
         tries = int(1.1 * count * size / self._drawable_count) + 8
         while True:
@@ -234,6 +276,26 @@ class Ring:
             rows = np.stack(history[::-1], axis=-1)
         return [column.take(rows, axis=0) for column in self.observations]
 
+    def starts_episode(self, rows: np.ndarray) -> np.ndarray:
+        return self.previous[rows] == self.capacity
+
+    def transitions(self, rows: np.ndarray) -> Transitions:
+        """The single steps from some rows, without their envs, states or stacked frames."""
+        following = self.next.take(rows)
+        return Transitions(
+            env_ids=np.zeros(len(rows), np.int64),
+            first=self.starts_episode(rows),
+            observations=[column[rows] for column in self.observations],
+            masks=None if self.masks is None else self.masks[rows],
+            states=[],
+            actions=self.actions[rows],
+            rewards=self.rewards[rows],
+            terminated=self.terminated[rows],
+            next_observations=[column[following] for column in self.observations],
+            next_masks=None if self.masks is None else self.masks[following],
+            next_states=[],
+        )
+
     def snapshot(self) -> _format.Ring:
         size = min(self._written, self.capacity)
         return {
@@ -245,13 +307,35 @@ class Ring:
             "chains": [(env_id, list(chain)) for env_id, chain in self._chains.items()],
         }
 
+    def check_snapshot(self, saved: _format.Ring, capacity: int) -> None:
+        """Refuses a snapshot, of a ring of `capacity` rows, that is damaged or holds other steps than this ring."""
+        check_schema(saved, _format.Ring, "the replay")
+        columns = saved["columns"]
+        size = min(saved["written"], capacity)
+        row_types = self._row_types | ({"mask": self._mask_type} if "mask" in columns else {})
+        if columns.keys() != row_types.keys():
+            raise Damage(f"the replay has the columns {list(columns)!r:.500}, not {list(row_types)}")
+        for name, row_type in row_types.items():
+            check_rows(f"the replay's {name}", [columns[name]], size, [row_type])
+        links = np.concatenate([columns["next"], columns["previous"][columns["previous"] != capacity]])
+        positions = [position for _, chain in saved["chains"] for position in chain]
+        if not ((links >= 0) & (links < size)).all() or any(position >= saved["written"] for position in positions):
+            raise Damage("a link in the replay leads to no row")
+        if self._priorities is not None:
+            check_rows("the replay's priorities", [saved["priorities"]], size, [((), np.float64)])
+            priorities = np.append(np.asarray(saved["priorities"]), saved["top_priority"])
+            if not (np.isfinite(priorities).all() and (priorities >= 0).all() and saved["top_priority"] > 0):
+                raise Damage("a priority in the replay is negative or not finite")
+
     def load(self, snapshot: _format.Ring | None) -> None:
         """Takes over a snapshot, or becomes empty. Rows that were never written stay untouched, and take no memory."""
         used = min(self._written, self.capacity)
         saved = snapshot or _format.Ring(columns={}, priorities=None, top_priority=1.0, written=0, added=0, chains=[])
-        self._written, self.added, self._top_priority = saved["written"], saved["added"], saved["top_priority"]
+        self._written = saved["written"]
+        self.added = saved["added"]
+        self._top_priority = saved["top_priority"]
         self._chains: dict[int, collections.deque[int]] = collections.defaultdict(
-            functools.partial(collections.deque, maxlen=self._span)
+            functools.partial(collections.deque, maxlen=self._chain_length)
         )
         for env_id, chain in saved["chains"]:
             self._chains[env_id].extend(chain)
@@ -269,8 +353,9 @@ class Ring:
 
 
 def resized(saved: _format.Ring, old_capacity: int, capacity: int, frame_stack: int) -> _format.Ring:
-    """The newest rows that fit, oldest first, as if they were all that had ever been written."""
-    old, written = saved["columns"], saved["written"]
+    """A saved ring for another capacity: the newest rows that fit, as if they were all that was ever written."""
+    old = saved["columns"]
+    written = saved["written"]
     size = min(written, old_capacity)
     kept = min(size, capacity)
     first = written - kept
@@ -305,7 +390,8 @@ def resized(saved: _format.Ring, old_capacity: int, capacity: int, frame_stack: 
 
 def _with_whole_stacks(columns: dict[str, np.ndarray], dropped: np.ndarray, frame_stack: int) -> np.ndarray:
     """For each old row, whether its stack of frames has none of the dropped rows before it."""
-    whole, later = np.ones(len(columns["next"]), bool), dropped
+    whole = np.ones(len(columns["next"]), bool)
+    later = dropped
     for _ in range(frame_stack - 1):
         later = columns["next"][later[columns["acted"][later]]]
         whole[later] = False

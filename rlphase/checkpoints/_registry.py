@@ -1,8 +1,8 @@
 """The list of all that an agent is made of, from which it is saved, checked and logged."""
 
 import secrets
-from collections.abc import Iterator
-from typing import Any, NamedTuple
+from collections.abc import Iterator, Mapping
+from typing import Any, NamedTuple, cast
 
 import numpy as np
 import tensorflow as tf
@@ -12,10 +12,12 @@ from rlphase._checks import check_count
 from rlphase._defaults import Defaults
 from rlphase._metrics import Means
 from rlphase._storage import _format
+from rlphase._storage._schema import Damage, check_schema
 from rlphase._types import Factory, Row
 from rlphase.buffers._buffer import Buffer
 from rlphase.checkpoints._fingerprint import layer_settings
 from rlphase.inputs._preprocessor import Preprocessor
+from rlphase.inputs._spec import Spec
 from rlphase.networks import Network
 from rlphase.optimizers import Optimizer
 from rlphase.optimizers._ownership import current_learning_rate, slot_kinds, state_variables
@@ -35,7 +37,9 @@ class Construction(NamedTuple):
 
 
 class Randomness:
-    """Acting has its own generator, so that a call of `act` does not change the course of training.
+    """An agent's seed, and the generators that follow from it.
+
+    Acting has its own generator, so that a call of `act` does not change the course of training.
 
     Args:
         family: keeps apart the generators of two agents that work together under one seed.
@@ -44,7 +48,8 @@ class Randomness:
     def __init__(self, seed: int | None, family: int) -> None:
         if seed is not None:
             check_count("seed", seed, minimum=0)
-        self.seed, self._family = secrets.randbits(31) if seed is None else int(seed), family
+        self.seed = secrets.randbits(31) if seed is None else int(seed)
+        self._family = family
         self.building, self.training, self.acting = np.random.default_rng([self.seed, family]).spawn(3)
 
     def restart(self, seed: int) -> None:
@@ -61,8 +66,10 @@ class Randomness:
         }
 
     def load(self, snapshot: _format.Randomness) -> None:
+        check_schema(snapshot, _format.Randomness, "the generators")
         self.seed = snapshot["seed"]
-        self.training.bit_generator.state, self.acting.bit_generator.state = snapshot["training"], snapshot["acting"]
+        self.training.bit_generator.state = snapshot["training"]
+        self.acting.bit_generator.state = snapshot["acting"]
 
 
 class Registry:
@@ -82,18 +89,24 @@ class Registry:
         self, construction: Construction, preprocessor: Preprocessor, randomness: Randomness, defaults: Defaults
     ) -> None:
         self.construction = construction
-        self.preprocessor, self.randomness, self.defaults = preprocessor, randomness, defaults
+        self.preprocessor = preprocessor
+        self.randomness = randomness
+        self.defaults = defaults
         self.identity: dict[str, Any] = {}
         self.networks: dict[str, Network] = {}
         self.factories: dict[str, Factory | None] = {}
         self.optimizers: dict[str, Optimizer] = {}
         self.variables: dict[str, list[tf.Variable]] = {}
         self.parts: dict[str, _format.Part] = {"preprocessor": preprocessor, "randomness": randomness}
-        self.buffer: Buffer | None = None
         self.settings: dict[str, Any] = {}
         self.metrics = Means()
         self.default_torsos: list[str] = []
         self.learner: Registry | None = None
+
+    @property
+    def buffer(self) -> Buffer | None:
+        """The agent's, or its learner's."""
+        return cast(Buffer | None, (self.learner or self).parts.get("buffer"))
 
     def claim(self, name: str) -> None:
         if name in (*self.networks, *self.optimizers, *self.variables, "normalizer"):
@@ -158,9 +171,24 @@ class Registry:
                 row[f"{name.removesuffix('_optimizer')}_learning_rate" if index else "learning_rate"] = rate
         return row
 
-    def check_optimizers(self) -> int:
-        """Raises or warns if an optimizer has cause to, and returns how many steps they have skipped."""
-        optimizers = self.all_optimizers().values()
-        for optimizer in optimizers:
-            optimizer.check()
-        return sum(optimizer.skipped for optimizer in optimizers)
+    def skipped_updates(self) -> int:
+        """How many steps the optimizers have skipped, because they were not finite."""
+        return sum(optimizer.skipped for optimizer in self.all_optimizers().values())
+
+    def has_finite_weights(self) -> bool:
+        weights = [_keras_compat.raw(weight) for net in self.all_networks().values() for weight in net.weights]
+        weights += [weight for _, each in self.with_learner() for group in each.variables.values() for weight in group]
+        return all(np.isfinite(weight.numpy()).all() for weight in weights if weight.dtype.is_floating)
+
+
+def check_parts(parts: Mapping[str, _format.Part], saved: Mapping[str, Any], spec: Spec) -> None:
+    """Refuses saved parts before any is loaded.
+
+    Most parts check a snapshot as they load it, which can be undone. Those whose loading cannot be undone, because
+    it breaks off episodes, have a `check_snapshot`.
+    """
+    for name, part in parts.items():
+        if name not in saved:
+            raise Damage(f"it lacks the part {name!r}")
+        if hasattr(part, "check_snapshot"):
+            part.check_snapshot(saved[name], spec)

@@ -22,9 +22,8 @@ from rlphase.buffers._replay import ReplayBuffer
 from rlphase.buffers._rollout import RolloutBuffer
 from rlphase.checkpoints import _file
 from rlphase.checkpoints._fingerprint import first_difference
-from rlphase.checkpoints._registry import LEARNERS, Construction, Registry
-from rlphase.checkpoints._saved_parts import check_parts
-from rlphase.inputs._preprocessor import Spec
+from rlphase.checkpoints._registry import LEARNERS, Construction, Registry, check_parts
+from rlphase.inputs._spec import Spec
 from rlphase.optimizers import Optimizer
 from rlphase.optimizers._ownership import start_from_weights, state_in_format_1, unattached, why_inexact
 

@@ -1,14 +1,14 @@
 """The base class of all agents."""
 
-import contextlib
+import collections
 import dataclasses
 import functools
 import signal
 import types
 import typing
 import warnings
-from collections.abc import Iterable, Mapping, Sequence
-from typing import Any, ClassVar, Generic, NoReturn, Self
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any, ClassVar, Generic, NoReturn, Self, overload
 
 import numpy as np
 import tensorflow as tf
@@ -17,36 +17,44 @@ from gymnasium.vector import AutoresetMode
 from rlphase._checks import check_count
 from rlphase._compiled import Compiler, Metrics
 from rlphase._defaults import Defaults
-from rlphase._metrics import Means
+from rlphase._metrics import Means, Total
+from rlphase._settings import for_images
 from rlphase._signals import HeldSignals, uninterrupted
 from rlphase._storage._archive import PathLike
 from rlphase._types import AnyOptimizer, Env, Factory, Nest, Row, Space
 from rlphase.acting._actor import Actor, Situation
 from rlphase.acting._collector import Collector
+from rlphase.acting._critics import Critics
 from rlphase.acting._observer import Observer
 from rlphase.acting._policies import Policy
 from rlphase.buffers._buffer import Buffer
-from rlphase.building._maker import Builder, NetworkMaker
+from rlphase.building._audit import is_noisy
+from rlphase.building._maker import Builder, NetworkMaker, check_outputs
 from rlphase.checkpoints import _file
 from rlphase.checkpoints._registry import Randomness, Registry
 from rlphase.checkpoints._restore import construction_of, remember_construction, restore
 from rlphase.core import _offline
 from rlphase.core._clock import Clock
-from rlphase.core._config import Config, ConfigT, for_images
-from rlphase.core._loop import Feeder, Pool, Position, RemoteEnvs, feed, running
+from rlphase.core._config import Config, ConfigT
+from rlphase.core._loop import Feed, Feeder, Pool, Position, RemoteEnvs, running
 from rlphase.core._rehearsal import Rehearsal
-from rlphase.core._summary import summary
-from rlphase.core._updater import Source, Updater
+from rlphase.core._summary import Pass, passes_in, summary
+from rlphase.core._untrained import UntrainedWatch
+from rlphase.core._updater import Updater
 from rlphase.demonstrations._demonstrations import Demonstrations
 from rlphase.envs._batched import observed, observed_batch
 from rlphase.envs._checks import as_reward, check_env, env_count, registered_id
 from rlphase.envs._transitions import Transitions
 from rlphase.export._export import export
-from rlphase.inputs._preprocessor import Preprocessor, Spec
+from rlphase.inputs._preprocessor import Preprocessor
+from rlphase.inputs._spec import Spec
 from rlphase.networks import MLP, Network
+from rlphase.networks._heads import LinearHead
+from rlphase.networks._network import has_state
 from rlphase.optimizers import Optimizer, Synchronization
-from rlphase.optimizers._ownership import attach
-from rlphase.phase import EVAL, TRAIN, PhaseContext, Phases, check_phase, resolve_phases
+from rlphase.optimizers._optimizer import Attachment
+from rlphase.optimizers._ownership import also_train, attach
+from rlphase.phase import EVAL, TRAIN, PhaseContext, Phases, PhaseTable, check_phase
 from rlphase.runs._run import Callback, Options, Run
 from rlphase.schedules import Rate
 from rlphase.spaces import describe
@@ -65,17 +73,20 @@ class Agent(Generic[ConfigT]):
         action_space: the env's.
         config: the settings. By default, those of `YourConfig()`.
         seed: fixes the weights, the exploration, the batches and the env's first reset.
-        phases: the passes that the agent has, each with its default phase.
+        phases: the passes that the agent has, each with its default phase; or a function of the config that gives them.
 
     Attributes:
         config: the settings, with the defaults that suit the observations.
         phases: the phase of each pass: the config's, or else the default.
         clock: reads schedules inside `train_step`.
+        optimizers: the agent's optimizers by name. Most have a `learning_rate` that can be assigned to.
+        config_class: the class of its config. `Agent[YourConfig]` sets it.
     """
 
     config: ConfigT
     config_class: ClassVar[type[Config]] = Config
     _family = 0
+    """Keeps the generators of an imitator apart from those of its learner, which has the same seed."""
     _learns_from_rewards = True
 
     def __init_subclass__(cls, **kwargs: Any) -> None:
@@ -103,9 +114,10 @@ class Agent(Generic[ConfigT]):
         *,
         config: ConfigT | None = None,
         seed: int | None = None,
-        phases: Phases = _USUAL_PHASES,
+        phases: Phases | Callable[[ConfigT], Phases] = _USUAL_PHASES,
     ) -> None:
-        config, defaults = self._checked_config(config), Defaults()
+        config = self._checked_config(config)
+        defaults = Defaults()
         self._randomness = Randomness(seed, self._family)
         self._preprocessor = Preprocessor(
             observation_space,
@@ -115,14 +127,19 @@ class Agent(Generic[ConfigT]):
             defaults=defaults,
         )
         self.config = for_images(config, defaults) if any(self._preprocessor.observations.images) else config
-        self.phases = resolve_phases(config.phases, phases, type(self).__name__)
+        default_phases = phases if isinstance(phases, Phases) else phases(self.config)
+        self.phases = PhaseTable.filled(config.phases, default_phases, type(self).__name__)
         self.clock = Clock()
         self.registry = Registry(construction_of(self), self._preprocessor, self._randomness, defaults)
-        self._builder, self._compiler = Builder(self._randomness.building), Compiler(config.compile)
+        self.optimizers: Mapping[str, Optimizer] = types.MappingProxyType(self.registry.optimizers)
+        self._compiler = Compiler(config.compile)
+        self._builder = Builder(self._randomness.building)
         self._maker = NetworkMaker(self._preprocessor, self._builder, defaults)
         self.registry.default_torsos = self._maker.default_torsos
-        self._updater = Updater(self.train_step, self.clock, self._compiler, self.registry.optimizers)
-        self._position, self._observer = Position(), Observer()
+        self._updater = Updater(self._watched_train_step, self.clock, self._compiler, self.registry.optimizers)
+        self._untrained = UntrainedWatch(self.registry, self._maker.sources, extends_built_in=bool(self._built_ins()))
+        self._position = Position()
+        self._observer = Observer()
         self._actor: Actor | None = None
         self._learner: Agent[Any] | None = None
         self._warned_of_no_update = False
@@ -136,13 +153,24 @@ class Agent(Generic[ConfigT]):
             raise TypeError(f"{cls.__name__} takes config={module}{kind.__name__}(...), got {config!r}.")
         return typing.cast(ConfigT, kind()) if config is None else config
 
+    @classmethod
+    def _lineage(cls) -> list[type]:
+        """The agent's class and its bases, up to but not including `Agent`."""
+        return [kind for kind in cls.__mro__ if issubclass(kind, Agent) and kind is not Agent]
+
+    @classmethod
+    def _built_ins(cls) -> list[type]:
+        """Those of its lineage that come with rlphase."""
+        return [kind for kind in cls._lineage() if kind.__module__.startswith("rlphase.")]
+
     def _register(self) -> None:
-        lineage = [kind for kind in type(self).__mro__ if issubclass(kind, Agent) and kind is not Agent]
+        """Tells the registry what a checkpoint must agree on, what a run records, and the parts of every agent."""
         # A subclass of one of rlphase's agents shares its checkpoints.
-        ours = [kind for kind in lineage if kind.__module__.startswith("rlphase.")]
-        observation_space, action_space = describe(self.observation_space), describe(self.action_space)
+        saved_as = (self._built_ins() or self._lineage()[::-1] or [Agent])[0]
+        observation_space = describe(self.observation_space)
+        action_space = describe(self.action_space)
         self.registry.identity |= {
-            "agent": (ours or lineage[::-1] or [Agent])[0].__name__,
+            "agent": saved_as.__name__,
             "observation space": observation_space,
             "action space": action_space,
             "action bounds": self._preprocessor.actions.bounds(),
@@ -176,9 +204,34 @@ class Agent(Generic[ConfigT]):
             self.record(transitions)
             self.update()
 
-    def passes(self) -> list[tuple[str, str, PhaseContext]]:
-        """For `summary`, each forward pass: its name, its networks and its phase."""
-        return [(name, "", getattr(self.phases, name)) for name in self.phases.names]
+    def passes(self) -> list[Pass]:
+        """For `summary`, each forward pass: its name, its networks and its phase. A trace of the update finds them."""
+        declared = [(name, "", phase) for name, phase in self.phases.by_name.items()]
+        try:
+            found = passes_in(self._trace_with, self.phases, self.networks)
+        except (TypeError, AttributeError, NotImplementedError):  # It runs only eagerly, or its buffer has no example.
+            return declared
+        acting = ", ".join(name for name, network in self.networks.items() if network in self.policy.acting_networks)
+        learners = [("act", acting, self.policy.phase)] if self._learner is None else self._learner.passes()
+        return list(dict.fromkeys([*learners, *found]))
+
+    def _trace_with(self, phases: PhaseTable) -> None:
+        own = self.phases
+        self.phases = phases
+        try:
+            self._trace_update()
+        finally:
+            self.phases = own
+
+    def _trace_update(self) -> None:
+        if (sample := self.buffer.example()) is None:
+            raise NotImplementedError("The buffer gives no example.")
+        self._updater.trace(sample)
+
+    def _watched_train_step(self, batch: Any) -> Metrics | None:
+        metrics = self.train_step(batch)
+        self._untrained.check()
+        return metrics
 
     # What an agent's author builds with.
 
@@ -190,6 +243,7 @@ class Agent(Generic[ConfigT]):
         head: Factory | None = None,
         dense: Factory = MLP,
         beside: str | None = None,
+        trained_by: str | None = None,
     ) -> Network:
         """Builds a network under the agent's seed, audits it, and saves it with the agent.
 
@@ -198,15 +252,41 @@ class Agent(Generic[ConfigT]):
             torso: makes its first part. By default that is `dense`, with convolutions for each image.
             head: makes its last part, if it has one.
             dense: makes the default torso's dense layers.
-            beside: "actions" for a critic that takes them beside the observations, or "next_observations".
+            beside: what it takes with each observation: "actions" for a critic, or "next_observations".
+            trained_by: the name of an optimizer that the agent already has, which is to train this network too.
+                So a subclass of an agent adds a network for a loss that it overrides.
         """
+        if trained_by is not None and trained_by not in self.registry.optimizers:
+            raise ValueError(f"trained_by must be one of {list(self.registry.optimizers)}, got {trained_by!r}.")
         self.registry.claim(name)
-        self.registry.networks[name] = self._maker.make(name, torso, head, dense, beside)
+        network = self.registry.networks[name] = self._maker.make(name, torso, head, dense, beside)
         self.registry.factories[name] = torso
-        return self.registry.networks[name]
+        if trained_by is not None:
+            also_train(self.registry.optimizers[trained_by], network)
+        return network
 
-    def add_target(self, name: str, source: Network) -> Network:
-        """A copy of a network that `add_network` gave, from a second call of its factories."""
+    def add_critics(
+        self,
+        name: str,
+        torso: Factory | None = None,
+        *,
+        count: int = 2,
+        head: Factory = lambda: LinearHead(1),
+        dense: Factory = MLP,
+    ) -> Critics:
+        """`add_network` for `count` critics, "<name>_1" and so on, which take an action with each observation."""
+        check_count("count", count)
+        names = [f"{name}_{number}" for number in range(1, count + 1)]
+        return Critics([self.add_network(each, torso, head=head, dense=dense, beside="actions") for each in names])
+
+    @overload
+    def add_target(self, name: str, source: Critics) -> Critics: ...
+    @overload
+    def add_target(self, name: str, source: Network) -> Network: ...
+    def add_target(self, name: str, source: Network | Critics) -> Network | Critics:
+        """A copy of what `add_network` or `add_critics` gave, from a second call of its factories."""
+        if isinstance(source, Critics):
+            return Critics([self.add_target(f"{name}_{number}", each) for number, each in enumerate(source, 1)])
         self.registry.claim(name)
         self.registry.networks[name] = self._maker.make_target(name, source)
         return self.registry.networks[name]
@@ -226,6 +306,10 @@ class Agent(Generic[ConfigT]):
         self.registry.variables[name] = [tf.Variable(value, trainable=trainable, name=name)]
         return self.registry.variables[name][0]
 
+    def add_constant(self, name: str, value: Any) -> None:
+        """Notes a number, a string or a list that gives the weights their meaning. A checkpoint must agree on it."""
+        self.registry.identity[name] = value
+
     def add_optimizer(
         self, name: str, optimizer: AnyOptimizer, *trained: Network | tf.Variable, has_kl: bool = False
     ) -> Optimizer:
@@ -235,37 +319,66 @@ class Agent(Generic[ConfigT]):
         `has_kl`, an optimizer that needs an objective with a KL divergence is refused.
         """
         self.registry.claim(name)
-        networks = [each for each in trained if isinstance(each, Network)]
-        self.registry.optimizers[name] = attach(
-            optimizer,
-            [weight for each in trained for weight in (each.weights if isinstance(each, Network) else [each])],
+        weights = [weight for each in trained for weight in (each.weights if isinstance(each, Network) else [each])]
+        attachment = Attachment(
             seed=self._builder.seed(),
             clock=self.clock.now,
-            penalized=networks,
-            has_kl=has_kl,
-            holder=f"the loss that {type(self).__name__} gives its {name}",
+            penalized=tuple(each for each in trained if isinstance(each, Network)),
+            inspect_loss=None if type(self) in self._built_ins() else self._untrained.inspect_loss,
         )
+        loss_name = f"the loss that {type(self).__name__} gives its {name}"
+        self.registry.optimizers[name] = attach(optimizer, weights, attachment, has_kl=has_kl, loss_name=loss_name)
         return self.registry.optimizers[name]
 
     def report(self, metrics: Mapping[str, tf.Tensor | float]) -> None:
-        """Logs the means of tensors from anywhere inside `train_step`: a loss, `clock.every` or a minibatch."""
-        self._updater.meters.add(metrics)
+        """Logs the means of tensors or numbers, from `train_loop` or from anywhere inside `train_step`."""
+        if self._updater.in_train_step:
+            self._updater.meters.add(metrics)
+        else:
+            self.registry.metrics.add((name, 1, float(np.mean(value))) for name, value in metrics.items())
+
+    def has_images(self) -> bool:
+        """Whether the observations hold an image, so that the agent should take its defaults for images."""
+        return any(self._preprocessor.observations.images) and self.registry.defaults.at_least(2)
+
+    def is_noisy(self, network: Network) -> bool:
+        """Whether one of the agent's networks has dropout or other noise, which a stochastic phase turns on."""
+        return is_noisy(network, self._maker.example_for(network))
+
+    def check_outputs(self, network: Network, *shapes: tuple[int, ...], logits: bool = False) -> None:
+        """Refuses a user's whole network unless it gives one of `shapes` for each row; with `logits`, unsquashed."""
+        check_outputs(network, self._maker.example_for(network), list(shapes), logits=logits)
 
     @property
     def policy(self) -> Policy:
-        """How the agent chooses actions."""
+        """How the agent chooses actions. One that is assigned later acts from the next step on."""
         return self.actor.policy
 
     @policy.setter
     def policy(self, policy: Policy) -> None:
         if not isinstance(policy, Policy):
             raise TypeError(f"An agent's `policy` must be a rlphase.parts.Policy, got {policy!r}.")
-        if self._actor is not None:
-            self._actor.policy = policy
-            return
-        self._actor = Actor(policy, self._preprocessor, self._compiler, self.config.act_with)
-        self._rehearsal = Rehearsal(self._actor, self.phases.loss, self.config.compile)
-        self.registry.parts["rehearsal"] = self._rehearsal
+        if self._learner is not None:
+            self._learner.policy = policy
+        elif self._actor is None:
+            self._actor = Actor(policy, self._preprocessor, self._compiler, self.config.act_with)
+            self._spec = Spec(self._preprocessor, policy.networks, self._maker.sources)
+            self._rehearsal = Rehearsal(self._actor, self.phases.loss, self.config.compile)
+            self.registry.parts["rehearsal"] = self._rehearsal
+        else:
+            self._replace_policy(policy)
+
+    def _replace_policy(self, policy: Policy) -> None:
+        if policy.networks != self.policy.networks:
+            with_state = [[net for net in each.networks if has_state(net)] for each in (policy, self.policy)]
+            if self.registry.buffer is not None and with_state[0] != with_state[1]:
+                raise ValueError(
+                    "The new policy has other networks with state than the old one, whose states the buffer stores. "
+                    "Give it the same ones, or build a new agent."
+                )
+            self._spec = Spec(self._preprocessor, policy.networks, self._maker.sources)
+            self._rehearsal.end()
+        self.actor.policy = policy
 
     @property
     def actor(self) -> Actor:
@@ -277,7 +390,8 @@ class Agent(Generic[ConfigT]):
     @property
     def spec(self) -> Spec:
         """What a buffer is made from. It follows from the policy, so set that first."""
-        return Spec(self._preprocessor, self.policy.networks, self._maker.sources)
+        _ = self.actor  # It says what to do if there is no policy.
+        return self._spec if self._learner is None else self._learner.spec
 
     @property
     def buffer(self) -> Buffer:
@@ -290,18 +404,19 @@ class Agent(Generic[ConfigT]):
     def buffer(self, buffer: Buffer) -> None:
         if not isinstance(buffer, Buffer):
             raise TypeError(f"An agent's `buffer` must be a rlphase.parts.Buffer, got {buffer!r}.")
-        self.registry.buffer = self.registry.parts["buffer"] = buffer
+        (self.registry.learner or self.registry).parts["buffer"] = buffer
 
     def _train_through(self, learner: "Agent[Any]") -> None:
         """Makes this agent act, count and record with another, whose state it also saves."""
-        self._learner, self._actor, self.clock = learner, learner.actor, learner.clock
-        self._updater = Updater(self.train_step, self.clock, self._compiler, self.registry.optimizers)
-        self.registry.learner, self.registry.buffer = learner.registry, learner.buffer
+        self._learner = learner
+        self._actor = learner.actor
+        self.clock = learner.clock
+        self._updater = Updater(self._watched_train_step, self.clock, self._compiler, self.registry.optimizers)
+        self.optimizers = types.MappingProxyType(
+            collections.ChainMap(self.registry.optimizers, learner.registry.optimizers)
+        )
+        self.registry.learner = learner.registry
         del self.registry.parts["clock"]
-
-    def _has_images(self) -> bool:
-        """Whether the defaults for images apply."""
-        return any(self._preprocessor.observations.images) and self.registry.defaults.at_least(2)
 
     # What every agent offers.
 
@@ -391,17 +506,17 @@ class Agent(Generic[ConfigT]):
             resume=resume,
             autoreset_mode=autoreset_mode,
         )
-        run = Run(self, options, registered_id(env))
+        run = Run(self, options, env_id=registered_id(env))
         try:
             with running(env, self.registry) as envs:
                 self._prepare_for(envs)
-                current = functools.partial(self._collector, envs, options)
-                with run.running(), contextlib.closing(feed(self, run, current)) as collector:
-                    start = self.steps, self.updates
-                    self.train_loop(collector)
+                get_collector = functools.partial(self._collector, envs, options)
+                with run.running(), Feed(self.registry, self.clock, run, get_collector) as feed:
+                    steps_before, updates_before = self.steps, self.updates
+                    self.train_loop(iter(feed))
         finally:
             self.buffer.expect_envs(1)
-        self._warn_if_idle(*start)
+        self._warn_if_idle(steps_before, updates_before)
         return run.history
 
     def _prepare_for(self, env: Env) -> None:
@@ -410,7 +525,8 @@ class Agent(Generic[ConfigT]):
 
     def _collector(self, env: Env, options: Options) -> Feeder:
         def make() -> Feeder:
-            mode, finite = options.autoreset_mode, self._learns_from_rewards
+            mode = options.autoreset_mode
+            finite = self._learns_from_rewards
             if isinstance(env, RemoteEnvs):
                 return env.collector(self.actor, self.registry, self.clock, autoreset_mode=mode, finite_rewards=finite)
             return Collector(env, self.actor, self._randomness.training, autoreset_mode=mode, finite_rewards=finite)
@@ -420,9 +536,10 @@ class Agent(Generic[ConfigT]):
         collector.statistics.info_keys = options.log_info
         return collector
 
-    def _warn_if_idle(self, steps: int, updates: int) -> None:
-        idle = self.steps > steps and self.updates == updates and (not updates or self.buffer.warming_up)
-        if idle and not self._warned_of_no_update:
+    def _warn_if_idle(self, steps_before: int, updates_before: int) -> None:
+        only_collected = self.steps > steps_before and self.updates == updates_before
+        has_yet_to_learn = not self.updates or self.buffer.warming_up
+        if only_collected and has_yet_to_learn and not self._warned_of_no_update:
             self._warned_of_no_update = True
             warnings.warn(
                 f"Training ended without a single update, so nothing was learned: {self.buffer.why_no_update()}. "
@@ -440,6 +557,9 @@ class Agent(Generic[ConfigT]):
         log_every: int = 1000,
         callbacks: Sequence[Callback] = (),
         progress: bool | None = None,
+        run_dir: PathLike | None = None,
+        checkpoint_every: int | None = None,
+        resume: bool = False,
     ) -> list[Row]:
         """Learns from stored episodes and their rewards alone, and returns the metrics of each log point.
 
@@ -453,15 +573,23 @@ class Agent(Generic[ConfigT]):
             log_every: the updates between log points.
             callbacks: as in `train`.
             progress: as in `train`.
+            run_dir: as in `train`.
+            checkpoint_every: the updates between checkpoints; by default they come every five minutes.
+            resume: go on from the latest checkpoint in `run_dir`, if there is one. `updates` is then the total.
         """
         check_count("updates", updates, minimum=0)
+        check_count("log_every", log_every)
         options = Options(
             steps=updates,
             eval_env=eval_env,
+            eval_every=None if eval_env is None else log_every,
             eval_episodes=eval_episodes,
             log_every=log_every,
             callbacks=callbacks,
             progress=progress,
+            run_dir=run_dir,
+            checkpoint_every=checkpoint_every,
+            resume=resume,
         )
         return _offline.train_offline(self, demonstrations, options)
 
@@ -480,14 +608,24 @@ class Agent(Generic[ConfigT]):
         """Runs the updates that are due, and returns the means of their metrics; empty if none was."""
         return self.learn_from(self.buffer, self._randomness.training)
 
-    def learn_from(self, source: Source, generator: np.random.Generator) -> Row:
-        """`update` on another buffer than the agent's own, or a view of it, with the draws of `generator`."""
+    def learn_from(self, source: Buffer, generator: np.random.Generator) -> Row:
+        """`update` on another buffer than the agent's own, with the draws of `generator`."""
         if not source.updates_due:
             return {}
-        learn = functools.partial(self._updater.run_due, source, self.actor, generator)
-        totals = self._rehearsal.around(learn, self.clock, generator)
+        totals = self._rehearsal.around(functools.partial(self._run_due, source, generator), self.clock, generator)
         self.registry.metrics.add(totals)
         return Means(totals).result()
+
+    def _run_due(self, source: Buffer, generator: np.random.Generator) -> list[Total]:
+        normalizer = self._preprocessor.normalizer
+        if not source.on_policy:
+            normalizer.publish()
+        totals = []
+        while source.updates_due:
+            totals += self._updater.run(source.sample(generator, self.steps), self.seed)
+        if source.on_policy:  # Only now: a rollout is learned from under the statistics that it was played with.
+            normalizer.publish()
+        return totals
 
     def act(
         self, observation: Nest, state: Nest = None, *, explore: bool = False, action_mask: Nest = None
@@ -500,7 +638,8 @@ class Agent(Generic[ConfigT]):
             explore: act as in training, in place of greedily in EVAL.
             action_mask: true for each legal action.
         """
-        actor, codec = self.actor, self.actor.preprocessor.actions
+        actor = self.actor
+        codec = actor.preprocessor.actions
         seen = observed(actor.preprocessor.observations, codec, observation, action_mask)
         if seen.masks is not None:
             codec.check_playable(seen.masks)
@@ -551,6 +690,7 @@ class Agent(Generic[ConfigT]):
         With `weights_only`, it takes the networks and normalisers alone, so optimizers and settings may differ.
         """
         restore([self] if self._learner is None else [self, self._learner], path, weights_only=weights_only)
+        self._position.note_restored_weights(self.actor)
 
     def export(self, path: PathLike, *, format: str = "saved_model") -> None:
         """Writes the EVAL policy, with its preprocessing and state, for a runtime that has no rlphase.

@@ -1,4 +1,4 @@
-"""How far an agent has come."""
+"""An agent's counts of steps and updates."""
 
 import contextlib
 from collections.abc import Callable, Iterator
@@ -6,6 +6,8 @@ from collections.abc import Callable, Iterator
 import tensorflow as tf
 
 from rlphase._storage import _format
+from rlphase._storage._schema import check_schema
+from rlphase.buffers._minibatch import UpdateContext
 from rlphase.schedules import Rate, value_at
 
 
@@ -18,15 +20,19 @@ class Clock:
     """
 
     def __init__(self) -> None:
-        self.steps = self.updates = 0
-        self._now: tuple[tf.Tensor, tf.Tensor] | None = None
+        self.steps = 0
+        self.updates = 0
+        self._update: UpdateContext | None = None
 
     def value(self, rate: Rate) -> tf.Tensor | float:
         """The present value of a number or a schedule."""
         return value_at(rate, self.now())
 
     def every(self, period: int, action: Callable[[], object]) -> None:
-        """Calls `action` in every `period`-th update. It gives its metrics to `Agent.report`."""
+        """Calls `action` in every `period`-th call of `train_step`; inside `for_each_minibatch`, every such minibatch.
+
+        The action gives its metrics to `Agent.report`.
+        """
         if period == 1:
             action()
             return
@@ -34,24 +40,26 @@ class Clock:
         def act() -> None:
             action()
 
-        updates = self.updates if self._now is None else self._now[1]
-        tf.cond(tf.equal((updates + 1) % period, 0), act, lambda: None)
+        earlier_calls = self.updates if self._update is None else self._update.calls
+        tf.cond(tf.equal((earlier_calls + 1) % period, 0), act, lambda: None)
 
     def now(self) -> tf.Tensor:
         """The steps, as a tensor."""
-        return tf.constant(self.steps, tf.int64) if self._now is None else self._now[0]
+        return tf.constant(self.steps, tf.int64) if self._update is None else self._update.steps
 
     @contextlib.contextmanager
-    def showing(self, steps: tf.Tensor, updates: tf.Tensor) -> Iterator[None]:
-        """For the length of a block, the counts are the inputs of a compiled call."""
-        self._now = steps, updates
+    def during(self, update: UpdateContext) -> Iterator[None]:
+        """For the length of a block, the counts are those of an update, which are inputs of its compiled call."""
+        self._update = update
         try:
             yield
         finally:
-            self._now = None
+            self._update = None
 
     def snapshot(self) -> _format.Clock:
         return {"steps": self.steps, "updates": self.updates}
 
     def load(self, snapshot: _format.Clock) -> None:
-        self.steps, self.updates = snapshot["steps"], snapshot["updates"]
+        check_schema(snapshot, _format.Clock, "the clock")
+        self.steps = snapshot["steps"]
+        self.updates = snapshot["updates"]

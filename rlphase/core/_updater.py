@@ -1,68 +1,44 @@
 """Runs a `train_step`, compiled, on what a buffer draws."""
 
-import math
 from collections.abc import Callable, Mapping
-from typing import Any, Protocol
+from typing import Any, NamedTuple
 
 import numpy as np
 import tensorflow as tf
 
-from rlphase._compiled import Compiler, Metrics, map_tensors, repeat
+from rlphase._compiled import Compiler, Metrics, graph_of, map_tensors, repeat
 from rlphase._metrics import Total
 from rlphase._signals import uninterrupted
 from rlphase._types import Nest
-from rlphase.acting._actor import Actor
-from rlphase.buffers._buffer import ErrorSink, Sample
+from rlphase.buffers._buffer import Sample
+from rlphase.buffers._minibatch import UpdateContext
 from rlphase.core._clock import Clock
+from rlphase.core._meters import Meters
 from rlphase.optimizers import Optimizer
 from rlphase.optimizers._dead_variables import IDLE_UPDATES
-
-_MOST_METRICS = 24
-
-
-class Source(Protocol):
-    """What updates draw from: a buffer, or a view of one."""
-
-    @property
-    def on_policy(self) -> bool: ...
-    @property
-    def updates_due(self) -> int: ...
-    def sample(self, generator: np.random.Generator, steps: int) -> Sample: ...
+from rlphase.optimizers._ownership import skipped_in_graph
 
 
-class Meters:
-    """Sums metrics in a variable, so that they can be reported from inside a loss, a branch or a loop."""
+class _Plan(NamedTuple):
+    """What a trace takes for constant about a sample, which documents these."""
 
-    def __init__(self) -> None:
-        self._names: dict[str, int] = {}
-        self._totals = tf.Variable(tf.zeros(2 * _MOST_METRICS), trainable=False)
-        """The sums, and then the counts."""
-
-    def add(self, metrics: Mapping[str, tf.Tensor | float]) -> None:
-        values, picks = [0.0, 1.0], np.zeros(2 * _MOST_METRICS, np.int32)
-        for name, value in metrics.items():
-            if name not in self._names and len(self._names) == _MOST_METRICS:
-                raise ValueError(
-                    f"An agent can report at most {_MOST_METRICS} metrics. Leave out {name!r}, or another."
-                )
-            index = self._names.setdefault(name, len(self._names))
-            picks[index], picks[_MOST_METRICS + index] = len(values), 1
-            values.append(tf.stop_gradient(tf.reduce_mean(tf.cast(value, tf.float32))))
-        self._totals.assign_add(tf.gather(tf.stack(values), picks), read_value=False)
-
-    def clear(self) -> None:
-        self._totals.assign(tf.zeros(2 * _MOST_METRICS), read_value=False)
-
-    def read(self) -> tf.Tensor:
-        return self._totals.read_value()
-
-    def by_name(self, totals: np.ndarray) -> list[Total]:
-        values = totals.tolist()
-        return [total for total in zip(self._names, values[_MOST_METRICS:], values) if total[1]]
+    unpack: Callable[[Nest, UpdateContext], Any]
+    batches: int
+    updates_per_batch: int
+    prioritized: bool
+    offline: bool
 
 
 class Updater:
-    """A burst of updates is one call, since a call costs more than a small network's update."""
+    """Makes all the updates of a sample in one compiled call, since a call costs more than a small network's update.
+
+    Args:
+        optimizers: those to watch for steps that are not finite, and for variables that do not move.
+
+    Attributes:
+        meters: where `train_step` reports its metrics.
+        in_train_step: whether `train_step` is running or being traced.
+    """
 
     def __init__(
         self,
@@ -71,70 +47,86 @@ class Updater:
         compiler: Compiler,
         optimizers: Mapping[str, Optimizer],
     ) -> None:
-        self._train_step, self._clock, self._compiler, self._optimizers = train_step, clock, compiler, optimizers
+        self._train_step = train_step
+        self._clock = clock
+        self._compiler = compiler
+        self._optimizers = optimizers
         self.meters = Meters()
-        self._unchecked = 0
+        self.in_train_step = False
+        self._skipped = 0
+        self._unchecked_updates = 0
 
-    def run_due(self, source: Source, actor: Actor, generator: np.random.Generator) -> list[Total]:
-        """Runs the updates that are due, and returns their metrics."""
-        totals, normalizer = [], actor.preprocessor.normalizer
-        if not source.on_policy:
-            normalizer.publish()
-        while source.updates_due:
-            sample = source.sample(generator, self._clock.steps)
-            totals += self.run(sample)
-        if source.on_policy:  # Only now: a round is learned from under the statistics that it was played with.
-            normalizer.publish()
-        return totals
-
-    def run(self, sample: Sample) -> list[Total]:
-        clock = self._clock
-        counts = np.array([clock.steps, clock.updates, sample.used], np.int64)
-        shape = sample.unpack, sample.slots, sample.prioritize is not None
-        metrics, *results = self._compiler.run(self._burst, sample.arrays, *shape, counts)
+    def run(self, sample: Sample, seed: int) -> list[Total]:
+        """Learns from one sample, and returns the metrics. `seed` is that of `Minibatch.normal`."""
+        totals, skipped, *errors = self._compiler.run(self._learn, *self._arguments(sample, seed))
+        updates = sample.used * sample.updates_per_batch
         with uninterrupted:
-            clock.updates += sample.updates
+            self._clock.updates += updates
             if sample.prioritize is not None:
-                sample.prioritize(results.pop())
-        totals = self.meters.by_name(metrics)
-        self._unchecked += max(sample.used, sample.updates)
-        if self._unchecked >= IDLE_UPDATES or not math.isfinite(sum([total for _, _, total in totals])):
-            self._unchecked = 0
+                sample.prioritize(*errors)
+        self._check_optimizers(int(skipped), max(updates, sample.used))
+        return self.meters.by_name(totals)
+
+    def trace(self, sample: Sample) -> None:
+        """Goes through the Python code of an update on a sample, and computes nothing."""
+        graph_of(self._learn, *self._arguments(sample, seed=0))
+
+    def _arguments(self, sample: Sample, seed: int) -> tuple[Nest, _Plan, np.ndarray]:
+        if not isinstance(sample, Sample):
+            raise TypeError(f"A buffer's `sample` must return a parts.Sample, as Sample.of gives; got {sample!r:.200}.")
+        prioritized = sample.prioritize is not None
+        plan = _Plan(sample.unpack, sample.batches, sample.updates_per_batch, prioritized, sample.offline)
+        counts = np.array([seed % 2**31, self._clock.steps, self._clock.updates, sample.used], np.int64)
+        return sample.arrays, plan, counts
+
+    def _check_optimizers(self, skipped: int, updates: int) -> None:
+        """Asks the optimizers after a skipped step, and otherwise only now and then, since that takes a while."""
+        self._unchecked_updates += updates
+        if skipped != self._skipped or self._unchecked_updates >= IDLE_UPDATES:
+            self._skipped = skipped
+            self._unchecked_updates = 0
             for optimizer in self._optimizers.values():
                 optimizer.check()
-        return totals
 
-    def _burst(
-        self,
-        arrays: Nest,
-        unpack: Callable[[Nest, ErrorSink | None], Any],
-        slots: int,
-        prioritized: bool,
-        counts: tf.Tensor,
-    ) -> list[tf.Tensor]:
-        """Gives the metrics, then the next actions and state, and then the errors."""
-        steps, updates, count = tf.unstack(counts)
+    def _learn(self, arrays: Nest, plan: _Plan, counts: tf.Tensor) -> list[tf.Tensor]:
+        """The compiled call. It gives the metrics, the steps skipped so far and, with priorities, the errors."""
+        seed, steps, first_update, used = tf.unstack(counts)
         errors: list[tf.Tensor] = []
 
-        def update(arrays: Nest, updates: tf.Tensor) -> None:
-            with self._clock.showing(steps, updates):
-                metrics = self._train_step(unpack(arrays, errors.append if prioritized else None))
-            if not isinstance(metrics, Mapping | None):
-                raise TypeError(f"train_step must return a dict of metrics, such as `update.metrics`; got {metrics!r}.")
-            if metrics:
-                self.meters.add(metrics)
+        def learn_from(batch: Nest, index: tf.Tensor | int) -> None:
+            updates = first_update + tf.cast(index, tf.int64) * plan.updates_per_batch
+            context = UpdateContext(
+                seed=seed,
+                steps=steps,
+                updates=updates,
+                calls=updates // max(plan.updates_per_batch, 1),
+                errors=errors if plan.prioritized else None,
+                offline=plan.offline,
+            )
+            self._call_train_step(batch, plan, context)
 
         self.meters.clear()
-        if slots == 1:
-            update(arrays, updates)
+        if plan.batches == 1:
+            learn_from(arrays, 0)
         else:
-            batches = map_tensors(lambda x: tf.reshape(x, [slots, x.shape[0] // slots, *x.shape[1:]]), arrays)
-            repeat(
-                tf.cast(count, tf.int32),
-                lambda index: update(
-                    map_tensors(lambda x: tf.gather(x, index), batches), updates + tf.cast(index, tf.int64)
-                ),
+            batches = map_tensors(
+                lambda x: tf.reshape(x, [plan.batches, x.shape[0] // plan.batches, *x.shape[1:]]), arrays
             )
-        if prioritized and len(errors) != 1:
+            repeat(tf.cast(used, tf.int32), lambda i: learn_from(map_tensors(lambda x: tf.gather(x, i), batches), i))
+        if plan.prioritized and len(errors) != 1:
             raise ValueError("With priorities, train_step must call `batch.prioritize(errors)` once, outside its loss.")
-        return [self.meters.read(), *errors]
+        skipped = sum(map(skipped_in_graph, self._optimizers.values()), tf.constant(0, tf.int64))
+        return [self.meters.read(), skipped, *errors]
+
+    def _call_train_step(self, batch: Nest, plan: _Plan, context: UpdateContext) -> None:
+        self.meters.begin_train_step()
+        self.in_train_step = True
+        try:
+            with self._clock.during(context):
+                metrics = self._train_step(plan.unpack(batch, context))
+        finally:
+            self.in_train_step = False
+        if not isinstance(metrics, Mapping | None):
+            raise TypeError(f"train_step must return a dict of metrics, such as `update.metrics`; got {metrics!r}.")
+        if metrics:
+            self.meters.add(metrics)

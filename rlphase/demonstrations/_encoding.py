@@ -6,8 +6,7 @@ import numpy as np
 from gymnasium import spaces
 
 from rlphase.demonstrations._demonstrations import Demonstrations, check_demonstrations
-from rlphase.demonstrations._episode import Episode, endings
-from rlphase.envs._transitions import Steps
+from rlphase.demonstrations._episode import Episode
 from rlphase.inputs._preprocessor import Preprocessor
 from rlphase.spaces import MASK, Actions, Leaves, Observations
 from rlphase.spaces._members import Structure
@@ -120,54 +119,3 @@ def _check_legal(actions: np.ndarray, masks: np.ndarray, codec: Actions) -> None
     legal = np.take_along_axis(masks[: len(actions)], columns, axis=1).all(axis=1)
     if not legal.all():
         raise ValueError(f"its own mask rules out its action at step {legal.argmin()}. Check that their rows match.")
-
-
-class Expert:
-    """The steps of the demonstrations, in the agent's own form, for a discriminator.
-
-    Args:
-        needs_actions: whether a step has its action.
-        needs_next: whether it has its next observation.
-
-    Attributes:
-        step_limit: the env's, which tells time-outs from terminations.
-    """
-
-    def __init__(
-        self, demonstrations: Demonstrations, preprocessor: Preprocessor, *, needs_actions: bool, needs_next: bool
-    ) -> None:
-        shown = encode_episodes(demonstrations, preprocessor, needs_actions=needs_actions)
-        self._episodes, self._with_next = list(demonstrations), needs_next
-        self.step_limit: int | None = None
-        self._rates: dict[int | None, tuple[float, float]] = {}
-        stored = np.array([len(each.leaves[0]) for each in shown])
-        counts = stored - 1 if self._with_next else [len(episode) for episode in self._episodes]
-        self._rows = np.concatenate([start + np.arange(n) for start, n in zip(stored.cumsum() - stored, counts)])
-        if not len(self._rows):
-            raise ValueError(
-                "The demonstrations hold no step together with the observation after it. Give longer ones."
-            )
-        self._seen = [np.concatenate(column) for column in zip(*(each.leaves for each in shown))]
-        taken = [each.actions[:count] for each, count in zip(shown, counts) if each.actions is not None]
-        masks = [each.masks for each in shown if each.masks is not None]
-        self._taken = np.concatenate(taken) if taken else None
-        self._masks = np.concatenate(masks) if masks else None
-
-    def sample_steps(self, generator: np.random.Generator, count: int) -> Steps:
-        picks = generator.integers(len(self._rows), size=count)
-        rows = self._rows[picks]
-        return Steps(
-            [leaf[rows] for leaf in self._seen],
-            None if self._taken is None else self._taken[picks],
-            [leaf[rows + 1] for leaf in self._seen] if self._with_next else [],
-            None,
-            None if self._masks is None else self._masks[rows],
-        )
-
-    def termination_rates(self) -> tuple[float, float]:
-        """The least and the most that the share of steps which end the task can be."""
-        if self.step_limit not in self._rates:
-            ended = endings(self._episodes, self.step_limit, "the learner neither gains nor loses by ending as often")
-            steps = sum(map(len, self._episodes))
-            self._rates[self.step_limit] = ended.count(True) / steps, (len(ended) - ended.count(False)) / steps
-        return self._rates[self.step_limit]

@@ -18,7 +18,7 @@ class Transitions(NamedTuple):
         observations: an array for each leaf of the observation space, in its own dtype.
         masks: the legal actions, or None if the env gives no masks.
         states: the actor's state before it saw the observation, as a flat list.
-        actions: in the agent's form: choices count from 0, and bounded amounts run from -1 to 1.
+        actions: discrete ones count from 0, and bounded continuous ones run from -1 to 1.
         rewards: float32.
         terminated: whether the task ended there. A time-out is no termination.
         next_observations: at the end of an episode, the final one.
@@ -71,21 +71,12 @@ class Transitions(NamedTuple):
                 return [np.concatenate(leaves) for leaves in zip(*fields)]
             known = [field for field in fields if field is not None]
             if known and len(known) < len(fields):
-                shape, absent = known[0].shape[1:], name != "random"
+                shape = known[0].shape[1:]
+                absent = name != "random"  # A missing mask allows all, and a missing `random` marks none.
                 known = [np.full((p.size, *shape), absent) if f is None else f for p, f in zip(pieces, fields)]
             return np.concatenate(known) if known else None
 
         return Transitions(*map(joined, Transitions._fields, zip(*pieces)))
-
-
-class Steps(NamedTuple):
-    """Single steps without their rewards, as a reward function or a discriminator judges them."""
-
-    observations: Leaves
-    actions: Array
-    next_observations: Leaves
-    terminated: Array
-    masks: Array | None = None
 
 
 def same_leaves(first: Leaves, second: Leaves) -> bool:

@@ -10,21 +10,22 @@ import numpy as np
 import tensorflow as tf
 
 from rlphase import _keras_compat
-from rlphase._checks import check_count, check_number
-from rlphase._compiled import Metrics
+from rlphase._compiled import Metrics, graph_of
 from rlphase._metrics import Means, Total
+from rlphase._settings import setting
 from rlphase._signals import uninterrupted
 from rlphase._storage import _format
+from rlphase._storage._schema import check_schema
 from rlphase._types import AnyOptimizer, Env, Nest, Row
-from rlphase.buffers._buffer import Relabeled, Sample
+from rlphase.buffers._buffer import Relabeled, Sample, example_transitions
 from rlphase.buffers._rollout import RolloutBuffer
 from rlphase.core._agent import Agent
 from rlphase.core._config import Config
 from rlphase.demonstrations._demonstrations import Demonstrations, LeftOut, check_demonstrations
-from rlphase.demonstrations._encoding import Expert
 from rlphase.envs._checks import step_limit
-from rlphase.envs._transitions import Steps, Transitions
-from rlphase.imitation._past_steps import PastSteps
+from rlphase.envs._transitions import Transitions
+from rlphase.imitation._steps import Expert, PastSteps, Steps
+from rlphase.inputs._spec import Spec
 from rlphase.networks import MLP, Network
 from rlphase.networks._network import has_state
 from rlphase.optimizers import Adam
@@ -37,27 +38,25 @@ _STEEPEST_SLOPE = 3.0
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class AdversarialConfig(Config):
+    """The settings that the discriminators of GAIL and AIRL share."""
+
     normalize_observations: bool = True
     """Standardise the discriminator's observations. If False, it sees them as the learner does."""
-    batch_size: int = 128
+    batch_size: int = setting(128, at_least=1)
     """Expert steps per update, which has as many of the learner's."""
-    train_every: int | None = None
-    """Env steps between bursts of updates. None is each round of an on-policy learner, or else 256."""
-    updates_per_train: int = 16
-    """Updates per burst."""
+    train_every: int | None = setting(None, at_least=1)
+    """Env steps after which `updates_per_train` updates fall due. By default an on-policy learner's rollout, or 256."""
+    updates_per_train: int = setting(16, at_least=1)
+    """Updates for every `train_every` steps."""
     absorbing_states: bool = True
     """Reward the time after a termination too, so that the sign of rewards favours neither living nor dying."""
-    past_share: float = 0.5
-    """The share of an on-policy learner's steps that are drawn from all its rounds so far, and not the latest."""
+    past_share: float = setting(0.5, at_least=0, at_most=1)
+    """The share of an on-policy learner's steps that are drawn from all its rollouts so far, and not the latest."""
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        self._check_counts("batch_size", "updates_per_train")
-        if self.train_every is not None:
-            check_count("train_every", self.train_every)
-        check_number("past_share", self.past_share, 0.0, 1.0)
         if self.frame_stack != 1:
-            raise ValueError("The discriminator judges single steps. Set frame_stack in the learner's config.")
+            raise ValueError("The discriminator sees single steps. Set frame_stack in the learner's config.")
 
 
 AdversarialConfigT = TypeVar("AdversarialConfigT", bound=AdversarialConfig)
@@ -85,29 +84,38 @@ class Adversarial(Agent[AdversarialConfigT]):
                 f"The learner must be an agent such as rlphase.PPO(...), and no GAIL or AIRL; got {learner!r}."
             )
         check_demonstrations(demonstrations)
-        seed, phases = learner.seed if seed is None else seed, Phases(target=EVAL, loss=TRAIN)
-        super().__init__(learner.observation_space, learner.action_space, config=config, seed=seed, phases=phases)
-        self._train_through(learner)
-        config, buffer, own, learners = self.config, self.buffer, self._preprocessor, self.actor.preprocessor
-        if config.absorbing_states and buffer.discount == 1:
-            raise ValueError("An absorbing state lasts for ever, so the learner needs a discount below 1.")
-        own.actions = learners.actions
-        if not config.normalize_observations:
-            own.normalizer = learners.normalizer
-        self._shown: Expert | None = None
-        if not isinstance(demonstrations, LeftOut):
-            self._shown = Expert(demonstrations, own, needs_actions=needs_actions, needs_next=needs_next)
-        self._train_every = config.train_every or (
-            buffer.size if isinstance(buffer, RolloutBuffer) else _OFF_POLICY_TRAIN_EVERY
+        super().__init__(
+            learner.observation_space,
+            learner.action_space,
+            config=config,
+            seed=learner.seed if seed is None else seed,
+            phases=Phases(target=EVAL, loss=TRAIN),
         )
-        self._absorbing, self._bursts, self._paid = AbsorbingState(self._rarest_termination), _Bursts(), Means()
-        self._past = PastSteps(own, config.past_share if buffer.on_policy else 0.0)  # A replay has its own past.
-        self.registry.parts |= {"absorbing state": self._absorbing, "bursts": self._bursts, "past steps": self._past}
+        self._train_through(learner)
+        config = self.config
+        if config.absorbing_states and self.buffer.discount == 1:
+            raise ValueError("An absorbing state lasts for ever, so the learner needs a discount below 1.")
+        preprocessor = self._preprocessor
+        preprocessor.actions = learner.actor.preprocessor.actions
+        if not config.normalize_observations:
+            preprocessor.normalizer = learner.actor.preprocessor.normalizer
+        self._expert_if_kept: Expert | None = None
+        if not isinstance(demonstrations, LeftOut):
+            self._expert_if_kept = Expert(
+                demonstrations, preprocessor, needs_actions=needs_actions, needs_next=needs_next
+            )
+        self._absorbing = AbsorbingState(self._rarest_termination)
+        self._periods = _Periods()
+        self._learned_rewards = Means()
+        self._past = PastSteps(
+            preprocessor, config.past_share if self.buffer.on_policy else 0.0
+        )  # A replay has its own.
+        self.registry.parts |= {"absorbing state": self._absorbing, "bursts": self._periods, "past steps": self._past}
 
     def _add_discriminator(self, optimizer: AnyOptimizer, *networks: Network) -> None:
         if any(map(has_state, networks)):
             raise ValueError(
-                "The discriminator judges single steps, so it cannot have state. Remove the recurrent layer."
+                "The discriminator sees single steps, so it cannot have state. Remove the recurrent layer."
             )
         self._optimizer = self.add_optimizer("discriminator_optimizer", optimizer or Adam(1e-3), *networks)
 
@@ -124,7 +132,7 @@ class Adversarial(Agent[AdversarialConfigT]):
     def _reward_form(self, logits: tf.Tensor) -> tf.Tensor:
         return logits
 
-    def _penalty(self, expert: Nest, own: Nest, shares: tf.Tensor) -> tf.Tensor | float:
+    def _penalty(self, expert: Nest, learner: Nest, shares: tf.Tensor) -> tf.Tensor | float:
         """What is added to the loss of each pair of steps."""
         return 0.0
 
@@ -138,7 +146,7 @@ class Adversarial(Agent[AdversarialConfigT]):
 
     @property
     def _expert(self) -> Expert:
-        return LeftOut.refuse() if self._shown is None else self._shown
+        return LeftOut.refuse() if self._expert_if_kept is None else self._expert_if_kept
 
     def _prepare_for(self, env: Env) -> None:
         expert = self._expert
@@ -156,57 +164,73 @@ class Adversarial(Agent[AdversarialConfigT]):
         if not self.buffer.updates_due:
             return {}
         expert = self._expert
-        bursts = range(self._bursts.take_due(self.steps // self._train_every))
-        totals = [total for _ in bursts for total in self._train_discriminator(expert)]
-        learners = self.learner.learn_from(Relabeled(self.buffer, self._rewards), self._randomness.training)
-        totals += self._paid.drain()
+        usual_period = self.buffer.size if isinstance(self.buffer, RolloutBuffer) else _OFF_POLICY_TRAIN_EVERY
+        totals = []
+        for _ in range(self._periods.take_due(self.steps // (self.config.train_every or usual_period))):
+            totals += self._train_discriminator(expert)
+        learners_metrics = self.learner.learn_from(Relabeled(self.buffer, self._rewards), self._randomness.training)
+        totals += self._learned_rewards.drain()
         self.registry.metrics.add(totals)
-        return Means(totals).result() | learners
+        return Means(totals).result() | learners_metrics
 
     def _train_discriminator(self, expert: Expert) -> list[Total]:
-        config, generator = self.config, self._randomness.training
+        """Makes `updates_per_train` updates, and then moves the absorbing state's logit."""
+        config = self.config
+        generator = self._randomness.training
         if config.normalize_observations:
             self._preprocessor.normalizer.publish()
-        updates, count = config.updates_per_train, config.updates_per_train * config.batch_size
-        shown, latest = expert.sample_steps(generator, count), self.buffer.sample_steps(generator, count)
-        own = self._past.mixed_into(latest, generator)
-        batches = Sample((shown, own, generator.random(count, np.float32)), _as_it_is, updates, updates, 0)
-        totals = self._updater.run(batches)
+        updates = config.updates_per_train
+        count = updates * config.batch_size
+        expert_steps = expert.sample_steps(generator, count)
+        latest_steps = Steps.of(self.buffer.sample_steps(generator, count))
+        learner_steps = self._past.mixed_into(latest_steps, generator)
+        arrays = expert_steps, learner_steps, generator.random(count, np.float32)
+        # `agent.updates` counts the learner's alone.
+        totals = self._updater.run(
+            Sample(arrays, _as_it_is, batches=updates, used=updates, updates_per_batch=0), self.seed
+        )
         if config.absorbing_states:
-            self._absorbing.judge(
+            self._absorbing.update(
                 expert.termination_rates(),
                 self._past.mixed_termination_rate(self.buffer.termination_rate),
-                usual_logit=lambda: float(self._compiler.run(self._judge, latest)[0].mean()),
+                usual_logit=lambda: float(self._compiler.run(self._reward_logits, latest_steps)[0].mean()),
             )
         return totals
 
     def train_step(self, batch: tuple[Steps, Steps, tf.Tensor]) -> Metrics:
         """One update of the discriminator, on the expert's steps, the learner's, and a uniform draw for each pair."""
 
-        def loss(batch: tuple[Nest, Nest, tf.Tensor], phase: PhaseContext) -> tf.Tensor:
-            expert, own, _ = batch
+        def loss(batch: tuple[Nest, Nest, tf.Tensor], phase: PhaseContext) -> tuple[tf.Tensor, Metrics]:
+            expert, learner, _ = batch
             penalty = self._penalty(*batch)  # First, so that the layers' added losses are those of the real pass.
             # In one pass: apart, BatchNorm would erase the very difference that is to be found.
-            joined = tf.nest.map_structure(lambda *halves: tf.concat(halves, axis=0), expert, own)
-            expert_logits, own_logits = tf.split(self._logits(joined, phase), 2)
-            if phase == self.phases.loss:  # Not in an optimizer's trials.
-                self.report({"expert_accuracy": expert_logits > 0, "learner_accuracy": own_logits < 0})
-            return (tf.nn.softplus(-expert_logits) + tf.nn.softplus(own_logits)) / 2 + penalty
+            joined = tf.nest.map_structure(lambda *halves: tf.concat(halves, axis=0), expert, learner)
+            expert_logits, learner_logits = tf.split(self._logits(joined, phase), 2)
+            losses = (tf.nn.softplus(-expert_logits) + tf.nn.softplus(learner_logits)) / 2 + penalty
+            return losses, {"expert_accuracy": expert_logits > 0, "learner_accuracy": learner_logits < 0}
 
-        expert, own, shares = batch
-        update = self._optimizer.update(loss, (self._inputs(expert), self._inputs(own), shares), phase=self.phases.loss)
-        return {f"discriminator_{name}": value for name, value in update.metrics.items()}
+        expert, learner, shares = batch
+        inputs = self._inputs(expert), self._inputs(learner), shares
+        update = self._optimizer.update(loss, inputs, phase=self.phases.loss)
+        return update.outputs | {f"discriminator_{name}": value for name, value in update.metrics.items()}
 
-    def _judge(self, steps: Steps) -> list[tf.Tensor]:
+    def _trace_update(self) -> None:
+        steps = Steps.of(example_transitions(Spec(self._preprocessor, (), {}), 2))
+        graph_of(self._reward_logits, steps)
+        self._updater.trace(Sample((steps, steps, np.zeros(2, np.float32)), _as_it_is))
+
+    def _reward_logits(self, steps: Steps) -> list[tf.Tensor]:
         return [self._logits(self._inputs(steps), self.phases.target)]
 
-    def _rewards(self, steps: Steps) -> np.ndarray:
-        rewards, ending = self._compiler.run(self._compute_rewards, steps, np.array(self._absorbing.logit, np.float32))
-        self._paid.add([("learned_reward", len(rewards), float(rewards.sum()))])
-        return np.where(steps.terminated, rewards + ending, rewards)
+    def _rewards(self, transitions: Transitions) -> np.ndarray:
+        """What the learner gets for its steps."""
+        absorbing_logit = np.array(self._absorbing.logit, np.float32)
+        rewards, ending = self._compiler.run(self._compute_rewards, Steps.of(transitions), absorbing_logit)
+        self._learned_rewards.add([("learned_reward", len(rewards), float(rewards.sum()))])
+        return np.where(transitions.terminated, rewards + ending, rewards)
 
     def _compute_rewards(self, steps: Steps, absorbing_logit: tf.Tensor) -> list[tf.Tensor]:
-        return [self._reward_form(*self._judge(steps)), self._value_of_ending(absorbing_logit)]
+        return [self._reward_form(*self._reward_logits(steps)), self._value_of_ending(absorbing_logit)]
 
     def _value_of_ending(self, absorbing_logit: tf.Tensor) -> tf.Tensor:
         """`[1]`: the discounted rewards of the absorbing state, which a terminating step gains."""
@@ -216,13 +240,14 @@ class Adversarial(Agent[AdversarialConfigT]):
         return discount / (1 - discount) * self._reward_form(absorbing_logit[None])
 
 
-class _Bursts:
-    """Counts the discriminator's bursts of updates. The first comes with the learner's first update."""
+class _Periods:
+    """Counts the periods of `train_every` steps that the discriminator has trained for, from the first update on."""
 
     def __init__(self) -> None:
         self._done = 0
 
     def take_due(self, periods: int) -> int:
+        """How many are due, now that so many whole periods have passed."""
         due = periods + 1 - self._done if self._done else 1
         self._done = periods + 1
         return due
@@ -231,10 +256,11 @@ class _Bursts:
         return self._done
 
     def load(self, snapshot: int) -> None:
+        check_schema(snapshot, _format.Count, "the discriminator's count")
         self._done = snapshot
 
 
-def _as_it_is(batch: Nest, on_errors: object) -> Nest:
+def _as_it_is(batch: Nest, context: object) -> Nest:
     return batch
 
 
@@ -244,26 +270,30 @@ def scores(network: Network, inputs: Nest, phase: PhaseContext) -> tf.Tensor:
 
 
 def spectral_mlp() -> Any:
+    """The default torso of a discriminator, whose slope is bounded. `MLP(())` only flattens and joins the inputs."""
     hidden = [_keras_compat.spectral_normalization(keras.layers.Dense(100, activation="tanh")) for _ in range(2)]
     return [MLP(()), keras.layers.Rescaling(_STEEPEST_SLOPE), *hidden]
 
 
 _NEWEST_SHARE = 0.1
-"""Of the learner's termination rate. One round holds too few terminations to measure it."""
+"""Of the learner's termination rate. One rollout holds too few terminations to measure it."""
 
 
 class AbsorbingState:
-    """No real step resembles it, so its best logit is known without learning: the log ratio of termination rates.
+    """The state that follows a termination (Kostrikov et al., 2019).
+
+    No real step resembles it, so its best logit is known without learning: the log ratio of termination rates.
 
     Args:
         rarest: added to both rates, so that their ratio stays finite.
     """
 
     def __init__(self, rarest: float) -> None:
-        self._rarest, self.logit = rarest, 0.0
+        self._rarest = rarest
+        self.logit = 0.0
         self._learner_rate: float | None = None
 
-    def judge(self, expert_rates: tuple[float, float], newest_rate: float, usual_logit: Callable[[], float]) -> None:
+    def update(self, expert_rates: tuple[float, float], newest_rate: float, usual_logit: Callable[[], float]) -> None:
         """Sets the logit.
 
         Args:
@@ -284,4 +314,6 @@ class AbsorbingState:
         return {"termination_rate": self._learner_rate, "logit": self.logit}
 
     def load(self, snapshot: _format.AbsorbingState) -> None:
-        self._learner_rate, self.logit = snapshot["termination_rate"], snapshot["logit"]
+        check_schema(snapshot, _format.AbsorbingState, "the absorbing state")
+        self._learner_rate = snapshot["termination_rate"]
+        self.logit = snapshot["logit"]

@@ -14,11 +14,11 @@ from rlphase.core._agent import Agent
 from rlphase.demonstrations._demonstrations import Demonstrations
 from rlphase.envs._batched import observed_batch
 from rlphase.envs._checks import check_env
-from rlphase.envs._transitions import Steps
 from rlphase.imitation._adversarial import Adversarial, AdversarialConfig, scores, spectral_mlp
 from rlphase.imitation._reward_wrappers import rewarded
+from rlphase.imitation._steps import Steps
 from rlphase.networks._heads import LinearHead
-from rlphase.phase import EVAL, PhaseContext
+from rlphase.phase import EVAL, PhaseContext, naming_passes
 from rlphase.spaces import Actions
 
 
@@ -120,8 +120,8 @@ class AIRL(Adversarial[AIRLConfig]):
         return [self.buffer.discount * shaping + self._value_of_ending(absorbing_logit)]
 
     def _reward_inputs(self, steps: Steps) -> Nest:
-        beside = None if self.config.state_only else self._preprocessor.actions.features(steps.actions)
-        return self._preprocessor.inputs(self._reward, steps.observations, beside)
+        actions = None if self.config.state_only else self._preprocessor.actions.features(steps.actions)
+        return self._preprocessor.inputs(self._reward, steps.observations, actions)
 
     def _inputs(self, steps: Steps) -> _Inputs:
         before = self._preprocessor.inputs(self._shaping, steps.observations)
@@ -130,8 +130,10 @@ class AIRL(Adversarial[AIRLConfig]):
 
     def _log_probs(self, steps: Steps) -> tf.Tensor:
         """Demonstrations hold the actions that the env got, and no masks from `info`. So both sides do without."""
-        preprocessor, network = self.actor.preprocessor, self.policy.networks[0]
-        outputs, _ = network(preprocessor.inputs(network, steps.observations), phase=EVAL)
+        preprocessor = self.actor.preprocessor
+        network = self.policy.networks[0]
+        with naming_passes("log probability"):
+            outputs, _ = network(preprocessor.inputs(network, steps.observations), phase=EVAL)
         masks = steps.masks if preprocessor.observations.has_mask else None
         latest = self.policy.log_prob(outputs, masks, preprocessor.actions.clipped(steps.actions))
         return _with_random_actions(latest, preprocessor.actions, self.config.past_share)
@@ -141,14 +143,6 @@ class AIRL(Adversarial[AIRLConfig]):
         before, after = tf.split(scores(self._shaping, both, phase), 2)
         shaped = scores(self._reward, inputs.of_reward, phase) + self.buffer.discount * after - before
         return shaped - inputs.log_probs
-
-    def passes(self) -> list[tuple[str, str, PhaseContext]]:
-        return [
-            *self.learner.passes(),
-            ("log probability", "the learner's actor", EVAL),
-            ("reward", "reward; shaping", self.phases.target),
-            ("loss", "reward; shaping, on expert and learner joined", self.phases.loss),
-        ]
 
 
 def _head() -> LinearHead:
@@ -173,6 +167,6 @@ def _check_learner(learner: Agent[Any]) -> None:
         )
     if learner.policy.recurrent or learner.config.frame_stack > 1:
         raise ValueError(
-            "AIRL judges single steps, so its learner can have no state and no frame_stack. Use GAIL, or stack the "
+            "AIRL scores single steps, so its learner can have no state and no frame_stack. Use GAIL, or stack the "
             "frames in the env and in the demonstrations."
         )

@@ -1,31 +1,34 @@
 """Behaviour cloning (Pomerleau, 1991): supervised learning of the demonstrated actions."""
 
-import contextlib
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
 from rlphase._checks import check_count, check_number
+from rlphase._compiled import map_tensors
+from rlphase._storage._archive import PathLike
+from rlphase._storage._schema import check_shaped_like
 from rlphase._types import AnyOptimizer, Row
-from rlphase.acting._actor import Actor
+from rlphase.acting._episodes import Episode
 from rlphase.building._maker import copy_weights
 from rlphase.core._agent import Agent
 from rlphase.core._cloner import Cloner, spec_of
 from rlphase.core._rehearsal import Rehearsal
 from rlphase.demonstrations._demonstrations import Demonstrations
 from rlphase.demonstrations._encoding import EncodedEpisode, encode_episodes
-from rlphase.demonstrations._steps import DemonstratedSteps, states_along
+from rlphase.demonstrations._steps import DemonstratedSteps, checksum_of, states_along
 from rlphase.imitation._adversarial import Adversarial
 from rlphase.optimizers import Adam
 from rlphase.optimizers._ownership import start_from_weights
-from rlphase.runs._progress import Progress
+from rlphase.runs._activity import Activity
+from rlphase.runs._run import Options, Run
 
-_CHECK_EVERY = 100
-_PRINT_EVERY = 1000
+_VALIDATE_EVERY = 100
 _LEAST_GAIN = 1e-4
-_REHEARSAL_ON_POLICY, _REHEARSAL_OFF_POLICY = 3000, 15_000
+_REHEARSAL_ON_POLICY = 3000
+_REHEARSAL_OFF_POLICY = 15_000
 """A critic that bootstraps from a slow target takes longer to learn."""
 
 
@@ -41,6 +44,9 @@ def clone_behavior(
     sequence_length: int = 32,
     rehearsal_updates: int | None = None,
     progress: bool | None = None,
+    run_dir: PathLike | None = None,
+    checkpoint_every: int | None = None,
+    resume: bool = False,
 ) -> list[Row]:
     """Trains the agent's own policy to take the demonstrated actions, and leaves it at its best weights.
 
@@ -52,14 +58,17 @@ def clone_behavior(
         updates: the most that it makes.
         batch_size: steps per update.
         optimizer: one of rlphase's or of Keras', by default Adam at 1e-3. Its schedules count these updates.
-        held_out: the share of the episodes, rounded, that judge the weights and are not learned from. Where that
-            is none, those that are learned from judge them.
+        held_out: the share of the episodes, rounded, that validate the weights and are not learned from. Where that
+            is none, those that are learned from validate them.
         patience: stop after so many updates without a better loss on those. None never stops early.
         sequence_length: for a network with state, consecutive steps that are learned from together.
         rehearsal_updates: over so many of the agent's next updates, their effect on the policy grows from nothing,
             and each is followed by a fading one of cloning. That gives its critic the time to learn. None is 15,000
             for an agent with a replay, and else 3,000.
         progress: False for silence. Otherwise a terminal shows a bar, and a log gets plain lines.
+        run_dir: a folder for the config, the metrics and the latest checkpoint.
+        checkpoint_every: the updates between checkpoints; by default they come every five minutes.
+        resume: go on from the latest checkpoint in `run_dir`, if there is one. `updates` is then the total.
 
     Returns:
         For every 100 updates, a row with "updates", "loss" and, if episodes are held out, "held_out_loss".
@@ -73,104 +82,167 @@ def clone_behavior(
     if patience is not None:
         check_count("patience", patience)
     check_number("held_out", held_out, 0.0, 1.0)
-    agent = agent.learner if isinstance(agent, Adversarial) else agent
+    learner = agent.learner if isinstance(agent, Adversarial) else agent
     if rehearsal_updates is None:
-        rehearsal_updates = _REHEARSAL_ON_POLICY if agent.buffer.on_policy else _REHEARSAL_OFF_POLICY
+        rehearsal_updates = _REHEARSAL_ON_POLICY if learner.buffer.on_policy else _REHEARSAL_OFF_POLICY
     check_count("rehearsal_updates", rehearsal_updates, minimum=0)
-    actor, generator = agent.actor, agent.registry.randomness.training
-    shown = encode_episodes(demonstrations, actor.preprocessor)
-    cloner = Cloner(
-        actor,
-        optimizer or Adam(1e-3),
-        phase=agent.phases.loss,
-        mode=agent.config.compile,
-        batch_size=batch_size,
-        sequence_length=sequence_length,
-        seed=agent.seed % 2**31,
+    options = Options(
+        steps=updates,
+        log_every=_VALIDATE_EVERY,
+        progress=progress,
+        run_dir=run_dir,
+        checkpoint_every=checkpoint_every,
+        resume=resume,
     )
-    learned, judged = _split(shown, held_out, generator)
-    actor.preprocessor.normalizer.fit([each.leaves for each in shown])
-    checks = _checks(cloner, actor, learned, judged, generator, updates, batch_size)
-    bar = Progress("Cloning", 0, updates, shown=progress is not False, unit="updates")
-    history: list[Row] = []
-    try:
-        with contextlib.closing(bar):
-            _until_best(checks, actor, patience, history, bar)
-    finally:
-        if history:  # What was learned before a Ctrl-C is fit to be used too.
-            _carry_over(agent)
-            _rehearsal_of(agent).begin(_steps(actor, learned), rehearsal_updates, batch_size, sequence_length)
-    return history
+    cloning = _Cloning(learner, demonstrations, optimizer or Adam(1e-3), held_out, batch_size, sequence_length)
+    with Run(agent, options, activity=cloning).running() as run:
+        try:
+            while run.goes_on() and (patience is None or cloning.updates_since_best < patience):
+                cloning.learn(min(_VALIDATE_EVERY, run.end - cloning.count))
+                run.note()
+        finally:  # What was learned before a Ctrl-C or an error is fit to be used too.
+            cloning.hand_over(rehearsal_updates)
+    return run.history
 
 
-def _split(
-    shown: list[EncodedEpisode], share: float, generator: np.random.Generator
-) -> tuple[list[EncodedEpisode], list[EncodedEpisode]]:
-    """The episodes to learn from, of which there is at least one, and those held out."""
-    count = min(math.floor(share * len(shown) + 0.5), len(shown) - 1)
-    shuffled = [shown[index] for index in generator.permutation(len(shown))]
-    return shuffled[count:], shuffled[:count]
+class _Cloning(Activity):
+    """One call of `clone_behavior`: its split of the episodes, its optimizer, and the best weights so far."""
 
+    name = "clone_behavior"
+    unit = "updates"
+    print_every = 1000
 
-def _steps(actor: Actor, shown: Sequence[EncodedEpisode]) -> DemonstratedSteps:
-    return DemonstratedSteps.of(spec_of(actor), shown, states_along(actor, shown))
+    def __init__(
+        self,
+        agent: Agent[Any],
+        demonstrations: Demonstrations,
+        optimizer: AnyOptimizer,
+        held_out: float,
+        batch_size: int,
+        sequence_length: int,
+    ) -> None:
+        super().__init__(agent)
+        self.title = "Cloning"
+        self._episodes = encode_episodes(demonstrations, agent.actor.preprocessor)
+        self.data_checksum = checksum_of(self._episodes)
+        self._held_out = min(math.floor(held_out * len(self._episodes) + 0.5), len(self._episodes) - 1)
+        self._batch_size = batch_size
+        self._sequence_length = sequence_length
+        self._cloner = Cloner(
+            agent.actor,
+            optimizer,
+            phase=agent.phases.loss,
+            mode=agent.config.compile,
+            batch_size=batch_size,
+            sequence_length=sequence_length,
+            seed=agent.seed % 2**31,
+        )
+        self._order: list[int] | None = None
+        """The episodes, shuffled: first those that are held out. None until cloning begins."""
+        self._count = 0
+        self._drawn = 0
+        """The steps drawn since the states of the training steps were computed."""
+        self._best_loss = math.inf
+        self._best_count = 0
+        self._best_weights = self._latest_weights = agent.actor.get_weights()
+        self._losses: Row = {}
+        self._has_new_weights = False
 
+    @property
+    def count(self) -> int:
+        return self._count
 
-def _checks(
-    cloner: Cloner,
-    actor: Actor,
-    learned: list[EncodedEpisode],
-    judged: list[EncodedEpisode],
-    generator: np.random.Generator,
-    updates: int,
-    batch_size: int,
-) -> Iterator[tuple[Row, float]]:
-    """Learns, and now and then yields the metrics and the loss that judges the weights."""
-    steps, others = _steps(actor, learned), _steps(actor, judged) if judged else None
-    drawn = 0
-    for done in range(0, updates, _CHECK_EVERY):
-        count = min(_CHECK_EVERY, updates - done)
-        row = {"updates": done + count, "loss": cloner.learn(steps, generator, count)}
-        drawn += count * batch_size
+    @property
+    def updates_since_best(self) -> int:
+        return self._count - self._best_count
+
+    def learn(self, updates: int) -> None:
+        """Makes so many updates, and then validates the weights."""
+        actor = self.agent.actor
+        generator = self.agent.registry.randomness.training
+        if self._order is None:
+            self._order = generator.permutation(len(self._episodes)).tolist()
+            actor.preprocessor.normalizer.fit([each.leaves for each in self._episodes])
+            self._best_weights = actor.get_weights()
+            self._compute_steps(training_too=True)
+        elif not self._has_new_weights:  # A checkpoint may hold the agent at its best weights.
+            actor.set_weights(self._latest_weights)
+            self._compute_steps(training_too=False)
+        self._has_new_weights = True
+
+        self._losses = {"loss": self._cloner.learn(self._training, generator, updates)}
+        self._drawn += updates * self._batch_size
         if actor.policy.recurrent:  # Sequences start from stored states, which the new weights have made stale.
-            others = _steps(actor, judged) if judged else None
-            if drawn >= len(steps):
-                steps, drawn = _steps(actor, learned), 0
-        loss = cloner.judge(steps if others is None else others)
-        yield row if others is None else row | {"held_out_loss": loss}, loss
+            self._compute_steps(training_too=self._drawn >= len(self._training))
+        loss = self._cloner.validate(self._validation or self._training)
+        if self._validation is not None:
+            self._losses["held_out_loss"] = loss
 
+        self._count += updates
+        self._latest_weights = actor.get_weights()
+        if loss < self._best_loss - _LEAST_GAIN:
+            self._best_loss = loss
+            self._best_count = self._count
+            self._best_weights = self._latest_weights
 
-def _until_best(
-    checks: Iterator[tuple[Row, float]], actor: Actor, patience: int | None, history: list[Row], bar: Progress
-) -> None:
-    """Adds the metrics to `history`, and leaves the actor with its best weights."""
-    best_loss, best_weights, gained_at = math.inf, actor.get_weights(), 0.0
-    try:
-        for row, loss in checks:
-            history.append(row)
-            if loss < best_loss - _LEAST_GAIN:
-                best_loss, best_weights, gained_at = loss, actor.get_weights(), row["updates"]
-            bar.log(row, (), printed=row["updates"] % _PRINT_EVERY == 0)
-            if patience is not None and row["updates"] - gained_at >= patience:
-                break
-    finally:
-        actor.set_weights(best_weights)
-    bar.log(history[-1], (), printed=history[-1]["updates"] % _PRINT_EVERY != 0)
+    def _compute_steps(self, *, training_too: bool) -> None:
+        """Lays the episodes out as steps, with the states that the present weights give."""
+        episodes = [self._episodes[index] for index in self._order or ()]
+        self._validation = self._steps_of(episodes[: self._held_out]) if self._held_out else None
+        if training_too:
+            self._training = self._steps_of(episodes[self._held_out :])
+            self._drawn = 0
 
+    def _steps_of(self, episodes: Sequence[EncodedEpisode]) -> DemonstratedSteps:
+        actor = self.agent.actor
+        return DemonstratedSteps.of(spec_of(actor), episodes, states_along(actor, episodes))
 
-def _rehearsal_of(agent: Agent[Any]) -> Rehearsal:
-    rehearsal = agent.registry.parts["rehearsal"]
-    assert isinstance(rehearsal, Rehearsal)
-    return rehearsal
+    def hand_over(self, rehearsal_updates: int) -> None:
+        """Leaves the agent at its best weights, with all that depends on them up to date, and begins the rehearsal."""
+        agent = self.agent
+        if self._order is None:
+            return
+        agent.actor.set_weights(self._best_weights)
+        if not self._count:
+            return
+        for target, source in agent.spec.sources.items():
+            if source is agent.policy.networks[0]:
+                copy_weights(source, target)
+        for optimizer in agent.optimizers.values():
+            start_from_weights(optimizer)
+        if agent.buffer.on_policy:  # Its waiting steps were taken by another policy.
+            agent.buffer.load_contents(None)
+        rehearsal = agent.registry.parts["rehearsal"]
+        assert isinstance(rehearsal, Rehearsal)
+        steps = self._steps_of([self._episodes[index] for index in self._order[self._held_out :]])
+        rehearsal.begin(steps, rehearsal_updates, self._batch_size, self._sequence_length)
 
+    def row(self, means: Row, episodes: Sequence[Episode]) -> Row:
+        return {"updates": self._count} | self._losses
 
-def _carry_over(agent: Agent[Any]) -> None:
-    """Brings what depends on the policy's weights up to date."""
-    network = agent.policy.networks[0]
-    for target, source in agent.spec.sources.items():
-        if source is network:
-            copy_weights(source, target)
-    for optimizer in agent.registry.optimizers.values():
-        start_from_weights(optimizer)
-    if agent.buffer.on_policy:  # Its waiting steps were taken by another policy.
-        agent.buffer.load_contents(None)
+    def snapshot(self) -> Any:
+        if self._order is None:
+            return None
+        return {
+            "order": self._order,
+            "count": self._count,
+            "drawn": self._drawn,
+            "best_loss": self._best_loss,
+            "best_count": self._best_count,
+            "weights": [self._best_weights, self._latest_weights],
+            "optimizer": self._cloner.optimizer_state(),
+            "states": self._training.columns["states"],
+        }
+
+    def load(self, snapshot: Any) -> None:
+        check_shaped_like("the weights of cloning", snapshot["weights"], [self._best_weights, self._latest_weights])
+        self._best_weights, self._latest_weights = map_tensors(np.array, snapshot["weights"])
+        self._order = snapshot["order"]
+        self._compute_steps(training_too=True)
+        if self.agent.policy.recurrent:
+            self._training.columns["states"] = list(map(np.array, snapshot["states"]))
+        self._count = self._cloner.clock.updates = snapshot["count"]
+        self._drawn = snapshot["drawn"]
+        self._best_loss = snapshot["best_loss"]
+        self._best_count = snapshot["best_count"]
+        self._cloner.load_optimizer_state(snapshot["optimizer"])

@@ -7,33 +7,33 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
+from rlphase._settings import setting
 from rlphase._types import AnyOptimizer, Factory, Nest
-from rlphase.building._maker import check_outputs, choose_factory
+from rlphase.building._maker import choose_factory
 from rlphase.core._agent import Agent
 from rlphase.demonstrations._demonstrations import Demonstrations
 from rlphase.envs._batched import observed_batch
-from rlphase.envs._transitions import Steps
 from rlphase.imitation._adversarial import Adversarial, AdversarialConfig, scores, spectral_mlp
+from rlphase.imitation._steps import Steps
 from rlphase.networks._blocks import join
 from rlphase.networks._heads import LinearHead
-from rlphase.phase import EVAL, PhaseContext
-from rlphase.schedules import Rate, check_rate
+from rlphase.phase import EVAL, PhaseContext, naming_passes
+from rlphase.schedules import Rate
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class GAILConfig(AdversarialConfig):
     """The settings of `GAIL`'s discriminator. The learner has its own."""
 
-    gradient_penalty: Rate = 0.0
+    gradient_penalty: Rate = setting(0.0, at_least=0)
     """The weight of the penalty on slopes other than 1 between expert and learner steps."""
     reward_form: Callable[[tf.Tensor], tf.Tensor] = tf.identity
     """From logits to rewards: log D - log(1 - D). `tf.nn.softplus` is -log(1 - D); `tf.math.log_sigmoid` is log D."""
     observations_only: bool = False
-    """Judge an observation and the next one, in place of an observation and its action."""
+    """Score an observation and the next one, in place of an observation and its action."""
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        check_rate("gradient_penalty", self.gradient_penalty)
         if not callable(self.reward_form):
             raise TypeError(
                 f"reward_form must be a function of the logits, such as tf.nn.softplus; got {self.reward_form!r}."
@@ -77,12 +77,13 @@ class GAIL(Adversarial[GAILConfig]):
             beside="next_observations" if only else "actions",
         )
         if network is not None:
-            check_outputs(self._discriminator, self._maker.example_for(self._discriminator), [(1,), ()], logits=True)
+            self.check_outputs(self._discriminator, (1,), (), logits=True)
         self._add_discriminator(optimizer, self._discriminator)
 
     def reward(self, observations: Nest, actions: Nest = None, *, next_observations: Nest = None) -> np.ndarray:
         """The rewards `[B]` for a batch of steps. With `observations_only`, pass `next_observations`."""
-        codec, action_codec = self._preprocessor.observations, self._preprocessor.actions
+        codec = self._preprocessor.observations
+        action_codec = self._preprocessor.actions
         only = self.config.observations_only
         if (next_observations if only else actions) is None:
             raise TypeError(f"This discriminator also needs {'next_observations' if only else 'actions'}=.")
@@ -90,15 +91,15 @@ class GAIL(Adversarial[GAILConfig]):
         rows = (len(leaves[0]),)
         chosen = None if only else action_codec.from_env(actions, rows)
         steps = Steps(leaves, chosen, codec.split(next_observations, rows) if only else [], None)
-        return np.array(self._reward_form(*self._judge(steps)))
+        return np.array(self._reward_form(*self._reward_logits(steps)))
 
     def _inputs(self, steps: Steps) -> Nest:
         preprocessor = self._preprocessor
         if self.config.observations_only:
-            beside = preprocessor.inputs(self._discriminator, steps.next_observations)
+            second_input = preprocessor.inputs(self._discriminator, steps.next_observations)
         else:
-            beside = preprocessor.actions.features(steps.actions)
-        return preprocessor.inputs(self._discriminator, steps.observations, beside)
+            second_input = preprocessor.actions.features(steps.actions)
+        return preprocessor.inputs(self._discriminator, steps.observations, second_input)
 
     def _logits(self, inputs: Nest, phase: PhaseContext) -> tf.Tensor:
         return scores(self._discriminator, inputs, phase)
@@ -106,24 +107,16 @@ class GAIL(Adversarial[GAILConfig]):
     def _reward_form(self, logits: tf.Tensor) -> tf.Tensor:
         return self.config.reward_form(logits)
 
-    def _penalty(self, expert: Nest, own: Nest, shares: tf.Tensor) -> tf.Tensor | float:
+    def _penalty(self, expert: Nest, learner: Nest, shares: tf.Tensor) -> tf.Tensor | float:
         """The penalty of Gulrajani et al. (2017), in EVAL, where each row's slope is its own."""
         if not self.config.gradient_penalty:
             return 0.0
         between = tf.nest.map_structure(
-            lambda a, b: a + tf.reshape(shares, [-1] + [1] * (a.shape.rank - 1)) * (b - a), expert, own
+            lambda a, b: a + tf.reshape(shares, [-1] + [1] * (a.shape.rank - 1)) * (b - a), expert, learner
         )
-        with tf.GradientTape() as tape:
+        with tf.GradientTape() as tape, naming_passes("gradient penalty"):
             tape.watch(between)
             logits = self._logits(between, EVAL)
         slopes = join(tape.gradient(logits, between, unconnected_gradients="zero"))
         norms = tf.sqrt(tf.reduce_sum(tf.square(slopes), axis=1) + 1e-12)
         return self.clock.value(self.config.gradient_penalty) * tf.square(norms - 1.0)
-
-    def passes(self) -> list[tuple[str, str, PhaseContext]]:
-        return [
-            *self.learner.passes(),
-            ("reward", "discriminator", self.phases.target),
-            ("loss", "discriminator, on expert and learner joined", self.phases.loss),
-            *[("gradient penalty", "discriminator", EVAL)] * bool(self.config.gradient_penalty),
-        ]

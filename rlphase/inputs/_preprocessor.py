@@ -1,13 +1,12 @@
 """From observations as they are stored to the inputs of a network."""
 
-import dataclasses
-
 import numpy as np
 import tensorflow as tf
 from gymnasium import spaces
 
 from rlphase._defaults import Defaults
 from rlphase._storage import _format
+from rlphase._storage._schema import check_schema, check_shaped_like
 from rlphase._types import Nest, Space
 from rlphase.envs._transitions import Transitions
 from rlphase.inputs._input_forms import Examples, Form
@@ -54,6 +53,11 @@ class Preprocessor:
         features = observations.nest(observations.features(leaves, self.normalizer.scale, form.ids, self.frame_stack))
         return features if beside is None else form.arrange(features, beside, self.actions)
 
+    def action_features(self, actions: tf.Tensor) -> tf.Tensor:
+        """What a critic takes for a batch of actions: discrete ones as one-hots. Features stay as they are."""
+        is_stored_form = actions.shape[1:] == self.actions.shape and actions.dtype == self.actions.dtype
+        return self.actions.features(actions) if is_stored_form and not self.actions.continuous else actions
+
     def examples(self, beside: str | None = None) -> Examples:
         """Inputs to build and audit networks on, with "actions" or "next_observations" beside them, or nothing."""
         return Examples(
@@ -76,38 +80,8 @@ class Preprocessor:
         return {"masked": self.masked, "moments": self.normalizer.snapshot(), "frozen": self.normalizer.frozen}
 
     def load(self, snapshot: _format.Preprocessor) -> None:
+        check_schema(snapshot, _format.Preprocessor, "the preprocessor")
+        check_shaped_like("the statistics of the observations", snapshot["moments"], self.normalizer.snapshot())
         self.masked = snapshot["masked"]
         self.normalizer.load(snapshot["moments"])
         self.normalizer.frozen = snapshot["frozen"]
-
-
-@dataclasses.dataclass(frozen=True, eq=False)
-class Spec:
-    """What an agent's transitions hold, and how its networks read them. Buffers are made from `agent.spec`.
-
-    Attributes:
-        networks: those that act, in the order of their states among a transition's `states`.
-        sources: the network that each target follows, whose stored state it starts from.
-    """
-
-    preprocessor: Preprocessor
-    networks: tuple[Network, ...]
-    sources: dict[Network, Network]
-
-    def initial_state(self) -> list[np.ndarray]:
-        """The networks' state for one env, as flat `[1, ...]` arrays."""
-        return [np.array(leaf) for network in self.networks for leaf in tf.nest.flatten(network.initial_state(1))]
-
-    def state_of(self, network: Network, leaves: Leaves) -> Nest:
-        """A network's own part of a flat state, in its own nest."""
-        like, start = network.initial_state(1), 0
-        if not (count := len(tf.nest.flatten(like))):
-            return like
-        for acting in self.networks:
-            if acting is self.sources.get(network, network):
-                return tf.nest.pack_sequence_as(like, list(leaves[start : start + count]))
-            start += len(tf.nest.flatten(acting.initial_state(1)))
-        raise ValueError(
-            "A network with state must be one of the policy's, or a target of one, since only their states are "
-            "stored while acting. Give it to the policy, or remove its recurrent layer."
-        )

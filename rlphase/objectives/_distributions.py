@@ -11,7 +11,7 @@ _HALF_LOG_TWO_PI = 0.5 * math.log(2 * math.pi)
 
 
 class Softmax(NamedTuple):
-    """One choice among `logits` `[..., A]`. Actions are indices `[...]`."""
+    """One discrete action, with `logits` `[..., A]`. Actions are indices `[...]`."""
 
     logits: tf.Tensor
 
@@ -32,7 +32,7 @@ class Softmax(NamedTuple):
 
 
 class Softmaxes(NamedTuple):
-    """Independent choices among `logits` `[..., K, A]`. Actions are indices `[..., K]`."""
+    """K independent discrete actions, with `logits` `[..., K, A]`. Actions are indices `[..., K]`."""
 
     logits: tf.Tensor
 
@@ -69,7 +69,7 @@ class Gaussian(NamedTuple):
 
 
 class Mixed(NamedTuple):
-    """Independent normal entries and choices. Actions `[..., D + K]` hold the amounts, and then the indices."""
+    """Continuous and discrete actions together. Actions `[..., D + K]` hold the values, and then the indices."""
 
     mean: tf.Tensor
     log_std: tf.Tensor
@@ -80,8 +80,8 @@ class Mixed(NamedTuple):
         return Gaussian(self.mean, self.log_std)
 
     def log_prob(self, actions: tf.Tensor) -> tf.Tensor:
-        amounts, indices = tf.split(actions, [self.mean.shape[-1], self.logits.shape[-2]], axis=-1)
-        return self.gaussian.log_prob(amounts) + Softmaxes(self.logits).log_prob(tf.cast(indices, tf.int32))
+        values, indices = tf.split(actions, [self.mean.shape[-1], self.logits.shape[-2]], axis=-1)
+        return self.gaussian.log_prob(values) + Softmaxes(self.logits).log_prob(tf.cast(indices, tf.int32))
 
     def entropy(self) -> tf.Tensor:
         return self.gaussian.entropy() + Softmaxes(self.logits).entropy()
@@ -91,11 +91,16 @@ class Mixed(NamedTuple):
 
 
 class Distribution(Protocol):
-    """Any of the above. Each method gives a number for each example."""
+    """The type of any distribution over actions, such as `Softmax` or `Gaussian`."""
 
-    def log_prob(self, actions: tf.Tensor) -> tf.Tensor: ...
-    def entropy(self) -> tf.Tensor: ...
-    def kl(self, other: Any) -> tf.Tensor: ...
+    def log_prob(self, actions: tf.Tensor) -> tf.Tensor:
+        """The log probability, or log density, `[B]` of the actions."""
+
+    def entropy(self) -> tf.Tensor:
+        """The entropy `[B]`, in nats."""
+
+    def kl(self, other: Any) -> tf.Tensor:
+        """KL(self || other) `[B]`, for another distribution of the same kind."""
 
 
 def squashed_sample(gaussian: Gaussian, noise: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:

@@ -1,6 +1,6 @@
 """The contract between what is minimised and what minimises it."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any, TypeAlias
 
 import tensorflow as tf
@@ -19,7 +19,7 @@ class Objective:
     """
 
     def loss(self, batch: Any, phase: PhaseContext, reference: Any) -> tf.Tensor:
-        """The losses `[B]`, or a scalar."""
+        """The losses `[B]` or a scalar; or a pair of that and a dict of further outputs, for `update.outputs`."""
         if type(self).__call__ is not Objective.__call__:  # A subclass that is written as a plain callable.
             return self(batch, phase)
         raise NotImplementedError(f"{type(self).__name__} must define loss(self, batch, phase, reference).")
@@ -75,8 +75,11 @@ class OnOutputs(Objective):
 
 
 class _Plain(OnOutputs):
+    """A function `loss(batch, phase)` as an objective."""
+
     def _loss_of(self, outputs: Any, batch: Any, reference: Any) -> tf.Tensor:
-        return tf.convert_to_tensor(outputs)
+        losses, further = split_outputs(outputs)
+        return (losses, further) if further else losses
 
 
 class _Sum(Objective):
@@ -88,17 +91,20 @@ class _Sum(Objective):
 
     def loss(self, batch: Any, phase: PhaseContext, reference: Any) -> tf.Tensor:
         passes: dict[Forward, Any] = {}
+        further: dict[str, Any] = {}
         total = 0.0
         for (weight, term), own in zip(self.terms, reference):
             if isinstance(term, OnOutputs) and type(term).loss is OnOutputs.loss:
                 if term._forward not in passes:
                     passes[term._forward] = term._forward(batch, phase)
-                losses = term._loss_of(passes[term._forward], batch, own)
+                result = term._loss_of(passes[term._forward], batch, own)
             else:
-                losses = tf.convert_to_tensor(term.loss(batch, phase, own))
+                result = term.loss(batch, phase, own)
+            losses, outputs = split_outputs(result)
+            further |= outputs
             # One number per example, so that `[B]` and `[B, 1]` cannot broadcast.
             total += weight * tf.reduce_mean(losses, axis=list(range(1, losses.shape.rank)))
-        return total
+        return (total, further) if further else total
 
     def kl(self, batch: Any, phase: PhaseContext, reference: Any) -> tf.Tensor:
         """The KL of the first term that has one. Weights scale losses, not distances."""
@@ -126,7 +132,15 @@ def as_objective(objective: Any) -> Objective:
     return _Plain(objective)
 
 
+def split_outputs(result: Any) -> tuple[tf.Tensor, dict[str, Any]]:
+    """Splits what a loss function returned into its losses and its further outputs, which may be none."""
+    if isinstance(result, tuple) and len(result) == 2 and isinstance(result[1], Mapping):
+        return tf.convert_to_tensor(result[0]), dict(result[1])
+    return tf.convert_to_tensor(result), {}
+
+
 def fixed_reference(objective: Objective, batch: Any, phase: PhaseContext) -> Any:
+    """An objective's reference, from a pass that leaves no trace and takes no gradient."""
     return tf.nest.map_structure(tf.stop_gradient, objective.reference(batch, phase.probe()))
 
 

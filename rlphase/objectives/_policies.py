@@ -1,4 +1,4 @@
-"""Objectives for policies."""
+"""Objectives and losses for policies."""
 
 from collections.abc import Callable
 from typing import Any
@@ -34,8 +34,10 @@ class PolicyGradient(OnOutputs):
         super().__init__(policy)
         if clip is not None and not tf.is_tensor(clip):
             check_number("clip", clip, 0.0)
-        self._actions, self._advantages = actions, advantages
-        self._importance, self._clip = importance or clip is not None, clip
+        self._actions = actions
+        self._advantages = advantages
+        self._importance = importance or clip is not None
+        self._clip = clip
 
     def reference(self, batch: Any, phase: PhaseContext) -> Any:
         return self._forward(batch, phase)
@@ -44,7 +46,8 @@ class PolicyGradient(OnOutputs):
         return reference.kl(self._forward(batch, phase))
 
     def _loss_of(self, outputs: Any, batch: Any, reference: Any) -> tf.Tensor:
-        actions, advantages = self._actions(batch), tf.stop_gradient(self._advantages(batch))
+        actions = self._actions(batch)
+        advantages = tf.stop_gradient(self._advantages(batch))
         log_probs = outputs.log_prob(actions)
         check_same_shape(log_probabilities=log_probs, advantages=advantages)
         if not self._importance:
@@ -82,12 +85,13 @@ class DeterministicPolicyGradient(OnOutputs):
         return -self._critic(batch, outputs)
 
 
+# A clone that is certain of the demonstrated actions would never explore, so its losses blur them a little.
 _SMOOTHING = 0.02
 _LEAST_DEVIATION = 0.15
 
 
 def discrete_cloning_loss(logits: tf.Tensor, actions: tf.Tensor) -> tf.Tensor:
-    """The cross-entropy `[...]` of logits `[..., A]`, with a little of the label spread over the legal choices."""
+    """The cross-entropy `[...]` of logits `[..., A]`, with a little of the label spread over the legal actions."""
     legal = logits > ILLEGAL / 2
     total = tf.reduce_sum(tf.where(legal, tf.nn.log_softmax(logits), 0.0), axis=-1)
     spread = total / tf.reduce_sum(tf.cast(legal, tf.float32), axis=-1)
@@ -100,6 +104,6 @@ def gaussian_cloning_loss(gaussian: Gaussian, actions: tf.Tensor) -> tf.Tensor:
     return tf.reduce_sum(blur, axis=-1) - gaussian.log_prob(actions)
 
 
-def squared_distance(amounts: tf.Tensor, wanted: tf.Tensor | float) -> tf.Tensor:
-    """`[B]`, the mean over the entries of `[B, D]`."""
-    return tf.reduce_mean(tf.square(amounts - wanted), axis=-1)
+def squared_distance(values: tf.Tensor, wanted: tf.Tensor | float) -> tf.Tensor:
+    """The mean squared difference `[B]` over the entries of `values` `[B, D]`."""
+    return tf.reduce_mean(tf.square(values - wanted), axis=-1)

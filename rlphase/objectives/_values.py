@@ -6,7 +6,6 @@ from typing import Any
 import tensorflow as tf
 
 from rlphase._checks import check_number
-from rlphase.objectives._distributions import ILLEGAL, Softmax
 from rlphase.objectives._objective import Forward, OnOutputs, check_same_shape
 from rlphase.phase import PhaseContext
 
@@ -31,11 +30,6 @@ def value_loss(values: tf.Tensor, targets: tf.Tensor, *, huber: float | None = N
     if huber is None:
         return 0.5 * tf.square(errors)
     return tf.where(tf.abs(errors) <= huber, 0.5 * tf.square(errors), huber * (tf.abs(errors) - 0.5 * huber))
-
-
-def conservative_loss(values: tf.Tensor, actions: tf.Tensor, masks: tf.Tensor | None) -> tf.Tensor:
-    """How far `[B]` the soft maximum of the legal `values` `[B, A]` lies above those taken (Kumar et al., 2020)."""
-    return -Softmax(values if masks is None else tf.where(masks, values, ILLEGAL)).log_prob(actions)
 
 
 def categorical_loss(logits: tf.Tensor, targets: tf.Tensor) -> tf.Tensor:

@@ -47,8 +47,10 @@ class Adam(WithLearningRate):
 
     def _prepare(self, served: Served, seed: int) -> None:
         super()._prepare(served, seed)
-        self._count, zeros = tf.Variable(0, dtype=tf.int64, trainable=False), pack(served.zero_step())
-        self._means, self._squares = ([tf.Variable(zero, trainable=False) for zero in zeros] for _ in range(2))
+        zeros = pack(served.zero_step())
+        self._count = tf.Variable(0, dtype=tf.int64, trainable=False)
+        self._means = [tf.Variable(zero, trainable=False) for zero in zeros]
+        self._squares = [tf.Variable(zero, trainable=False) for zero in zeros]
 
     def _own_slots(self) -> list[tf.Variable]:
         return [self._count, *self._means, *self._squares]
@@ -57,7 +59,8 @@ class Adam(WithLearningRate):
         return self._own_slots() if fails_only_by_rate(served, self._epsilon) else []
 
     def _run(self, task: Task) -> Outcome:
-        problem, rate = Problem(task), self._rate.value(task)
+        problem = Problem(task)
+        rate = self._rate.value(task)
         problem.gradients()
         clipping = problem._clipping(self._clip_norm)
         finite = problem._finite_at(rate * (1 + task.rate(self._weight_decay)))
@@ -78,13 +81,14 @@ class Adam(WithLearningRate):
             decay = scaled(read(problem.variables), rate * task.rate(self._weight_decay))
             step = [entry - less if used else entry for entry, less, used in zip(step, decay, problem._has_gradient)]
         step = _constrained(step, task.served.only_trainable(task.served.given))
-        return problem._outcome(step, finite)._replace(meant=rate > 0)
+        return problem._outcome(step, finite)._replace(should_move=rate > 0)
 
     def __repr__(self) -> str:
         return f"Adam({self.learning_rate})"
 
 
 def _constrained(step: Tensors, variables: Sequence[Any]) -> Tensors:
+    """The step, changed so that each variable keeps to its Keras constraint."""
     if all(variable.constraint is None for variable in variables):
         return step
     return [

@@ -29,7 +29,8 @@ class Evolutionary(WithLearningRate, Random):
 
     def compute_step(self, problem: Problem) -> Tensors:
         size = sum(math.prod(variable.shape) for variable in problem.variables)
-        samples, start = problem._task.count(self._samples), problem.trial_loss()
+        samples = problem._task.count(self._samples)
+        start = problem.trial_loss()
         deviation = self._rate.value(problem._task)
 
         def add_sample(index: tf.Tensor, total: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:

@@ -57,10 +57,13 @@ class Global(Wrapper):
         served = task.served
         before = read(served.all)
         outcome = self._wrapped[0]._run(task)
-        written, finite = read(served.all), tf.math.is_finite(norm(outcome.step)) & outcome.finite
+        written = read(served.all)
+        finite = tf.math.is_finite(norm(outcome.step)) & outcome.finite
 
         def exchange() -> Tensors:
-            steps, old, new = iter(outcome.step), read(self._shared), []
+            steps = iter(outcome.step)
+            old = read(self._shared)
+            new = []
             for shared, start, now, trainable, local in zip(old, before, written, served.is_trainable, served.all):
                 value = shared if _keras_compat.is_seed(local) else blend(shared, start, now, trainable=trainable)
                 new.append(value + next(steps) if trainable else value)
@@ -72,7 +75,7 @@ class Global(Wrapper):
         for local, value, trainable in zip(served.all, values, served.is_trainable):
             if not trainable and not _keras_compat.is_seed(local):
                 local.assign(value)
-        return outcome._replace(landing=served.only_trainable(values), finite=finite)
+        return outcome._replace(exact_values=served.only_trainable(values), finite=finite)
 
 
 class _Section:

@@ -82,7 +82,8 @@ class Gradient(Optimizer):
         return None if rate is None else tf.convert_to_tensor(rate)
 
     def _run(self, task: Task) -> Outcome:
-        variables, given = task.served.trainable, task.served.only_trainable(task.served.given)
+        variables = task.served.trainable
+        given = task.served.only_trainable(task.served.given)
         problem = Problem(task)
         gradients = scaled(problem.gradients(), problem._clipping(self._clip_norm))
 
@@ -92,11 +93,12 @@ class Gradient(Optimizer):
 
         rate = self._next_rate()
         finite = problem._finite if rate is None else problem._finite_at(tf.cast(rate, tf.float32))
+        # Keras applies its step at once, so the step is read off the variables and then taken back.
         before = read(variables)
         only_if(finite, apply, [])
         after = read(variables)
         write(variables, before)
-        return problem._outcome(subtracted(after, before), finite)._replace(landing=after)
+        return problem._outcome(subtracted(after, before), finite)._replace(exact_values=after)
 
     def __repr__(self) -> str:
         return f"Gradient({type(self._keras).__name__})"

@@ -1,10 +1,8 @@
 """A learning rate that can be assigned to after the update is compiled."""
 
-import math
-
 import tensorflow as tf
 
-from rlphase.optimizers._problem import Task
+from rlphase.optimizers._problem import Task, is_tracing_for_use
 from rlphase.schedules import Rate, check_rate
 
 
@@ -15,8 +13,9 @@ class LearningRate:
         check_rate("learning_rate", setting)
         self.setting = setting
         self._traced: list[Rate] = []
-        self._number: tf.Variable | None = None
-        """What compiled steps read: the number, or NaN while the schedule holds."""
+        """The settings that compiled steps were traced with."""
+        self._assigned: tf.Variable | None = None
+        """What compiled steps read: whether the setting is a number, and that number."""
 
     def assign(self, setting: Rate) -> None:
         check_rate("learning_rate", setting)
@@ -26,18 +25,19 @@ class LearningRate:
                 "schedule to the optimizer's constructor, or assign its values as numbers."
             )
         self.setting = setting
-        if self._number is not None:
-            self._number.assign(self._as_number())
+        if self._assigned is not None:
+            self._assigned.assign(self._as_pair())
 
     def build(self) -> None:
-        self._number = tf.Variable(self._as_number(), dtype=tf.float32, trainable=False)
+        self._assigned = tf.Variable(self._as_pair(), dtype=tf.float32, trainable=False)
 
     def value(self, task: Task) -> tf.Tensor:
-        assert self._number is not None
-        if not tf.executing_eagerly():
+        """The rate for a step, at its task's clock."""
+        assert self._assigned is not None
+        if is_tracing_for_use():
             self._traced.append(self.setting)
-        number = self._number.read_value()
-        return tf.where(tf.math.is_nan(number), task.rate(self.setting), number) if callable(self.setting) else number
+        is_number, number = tf.unstack(self._assigned.read_value())
+        return tf.where(is_number > 0, number, task.rate(self.setting)) if callable(self.setting) else number
 
-    def _as_number(self) -> float:
-        return math.nan if callable(self.setting) else float(self.setting)
+    def _as_pair(self) -> list[float]:
+        return [0.0, 0.0] if callable(self.setting) else [1.0, float(self.setting)]

@@ -29,12 +29,16 @@ class NaturalGradient(Optimizer):
         self._max_kl, self._iterations, self._damping = max_kl, iterations, damping
 
     def compute_step(self, problem: Problem) -> Tensors:
-        task, variables = problem._task, problem.variables
-        gradient, divergence = to_vector(problem.gradients()), task.divergence()
+        task = problem._task
+        variables = problem.variables
+        gradient = to_vector(problem.gradients())
+        divergence = task.divergence()
         damping, max_kl = (tf.cast(problem.rate(rate), gradient.dtype) for rate in (self._damping, self._max_kl))
 
         def fisher_times(vector: tf.Tensor) -> tf.Tensor:
-            pieces, outer = from_vector(vector, variables), ScalingTape(variables)
+            """The Fisher matrix, which is the Hessian of the KL, times a vector."""
+            pieces = from_vector(vector, variables)
+            outer = ScalingTape(variables)
             with task.moved(None):
                 with outer.recording():
                     with tf.GradientTape() as inner:
@@ -65,7 +69,8 @@ def _conjugate_gradient(
         return (index < iterations) & (_dot(residual, residual) > tolerance)
 
     def improve(index: tf.Tensor, solution: tf.Tensor, residual: tf.Tensor, direction: tf.Tensor) -> tuple:
-        product, error = times(direction), _dot(residual, residual)
+        product = times(direction)
+        error = _dot(residual, residual)
         length = tf.math.divide_no_nan(error, tf.maximum(_dot(direction, product), 0))
         solution, residual = solution + length * direction, residual - length * product
         return index + 1, solution, residual, residual + _dot(residual, residual) / error * direction

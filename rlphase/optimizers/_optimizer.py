@@ -1,10 +1,9 @@
 """The base class: turns a rule for the step into safe, explicit deltas."""
 
-import math
 import numbers
 import warnings
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Self
 
 import tensorflow as tf
 from keras.optimizers.schedules import LearningRateSchedule
@@ -15,26 +14,75 @@ from rlphase.networks import Network
 from rlphase.objectives._objective import as_objective, fixed_reference
 from rlphase.optimizers._dead_variables import DeadVariableWatch
 from rlphase.optimizers._learning_rate import LearningRate
-from rlphase.optimizers._problem import Outcome, Problem, Task
+from rlphase.optimizers._problem import LossInspector, Outcome, Problem, Task, is_tracing_for_use
 from rlphase.optimizers._variables import Served, Tensors, changes, choose, norm, raw_variables, read, write
 from rlphase.phase import TRAIN, PhaseContext, check_phase
 from rlphase.schedules import Linear, Rate
 
 MOST_SKIPS_IN_A_ROW = 5
 
-_CALLS, _SKIPPED, _SKIPS_IN_A_ROW, _MOVES = range(4)
-"""Positions in an optimizer's counters. The last counts the steps that were meant to move the variables."""
-
 
 class NonFiniteError(FloatingPointError):
     """Several steps in a row had a loss, gradient or step that was not finite."""
 
 
-class Update(NamedTuple):
-    """What `Optimizer.update` did: a delta for each variable; and `loss`, `gradient_norm` and `update_norm`."""
-
+class _DeltasAndMetrics(NamedTuple):
     deltas: Tensors
     metrics: Metrics
+
+
+class Update(_DeltasAndMetrics):
+    """What `Optimizer.update` did. It unpacks as `deltas, metrics`.
+
+    Attributes:
+        deltas: the change of each variable.
+        metrics: "loss", "gradient_norm" and "update_norm".
+        outputs: the dict that the loss returned beside its losses, for the whole batch and before the step.
+    """
+
+    outputs: dict[str, Any]
+
+
+class Counts(NamedTuple):
+    """An optimizer's counters. One variable holds them, in this order, which checkpoints rely on.
+
+    Attributes:
+        calls: all steps.
+        skipped: those that changed nothing because they were not finite.
+        skipped_in_a_row: those since the last one that was finite.
+        moves: the steps that were meant to move the variables.
+    """
+
+    calls: Any
+    skipped: Any
+    skipped_in_a_row: Any
+    moves: Any
+
+    def after(self, outcome: Outcome) -> Self:
+        """The counts, in tensors, after one more step."""
+        taken = tf.cast(outcome.finite, tf.int64)
+        return self._replace(
+            calls=self.calls + 1,
+            skipped=self.skipped + 1 - taken,
+            skipped_in_a_row=(self.skipped_in_a_row + 1) * (1 - taken),
+            moves=self.moves + taken * tf.cast(outcome.should_move, tf.int64),
+        )
+
+
+class Attachment(NamedTuple):
+    """What an optimizer has from the agent that owns it.
+
+    Attributes:
+        seed: for the draws of the optimizers that make any.
+        clock: gives the step that schedules are read at.
+        penalized: the networks whose regularisers count in each loss.
+        inspect_loss: looks on while the loss is computed.
+    """
+
+    seed: int
+    clock: Callable[[], tf.Tensor]
+    penalized: tuple[Network, ...]
+    inspect_loss: LossInspector | None = None
 
 
 class Optimizer:
@@ -43,8 +91,8 @@ class Optimizer:
     _needs_objective = True
     _needs_kl = False
     _served: Served | None = None
-    _agent_clock: Callable[[], tf.Tensor] | None = None
-    _penalized: tuple[Network, ...] = ()
+    _attachment: Attachment | None = None
+    _has_been_called = False
     _traced = False
 
     def __init_subclass__(cls) -> None:
@@ -111,19 +159,21 @@ class Optimizer:
         clock: Any = None,
         reference: Any = None,
     ) -> Update:
-        """Like `step`, but returns `deltas` and `metrics`.
+        """Like `step`, but returns `deltas`, `metrics` and the loss's further `outputs`.
 
         Args:
-            objective: `objective(batch, phase)` gives a scalar or a loss per example.
+            objective: `objective(batch, phase)` gives a scalar or a loss per example. It may also give a pair of
+                that and a dict of tensors, such as errors or metrics, which come back as `outputs`.
             batch: a nest of `[B, ...]` arrays.
             phase: the phase of the pass that the step learns from.
             variables: as in `step`. Leave them out for an optimizer that `Agent.add_optimizer` gave.
             clock: the step that schedules are read at. By default the agent's steps, or else this optimizer's calls.
-            reference: what the objective's `reference` gave earlier, such as the policy at the start of a round.
+            reference: what the objective's `reference` gave earlier, such as the policy at the start of a rollout.
         """
-        if self._agent_clock is not None and variables is None:
+        if self._attachment is not None and variables is None:
             check_phase(phase)
-            return self._update(objective, batch, phase, self._agent_clock() if clock is None else clock, reference)
+            clock = self._attachment.clock() if clock is None else clock
+            return self._update(objective, batch, phase, clock, reference)
         if variables is None:
             raise TypeError("This optimizer belongs to no agent, so `update` needs variables=network.weights.")
         return self._call(variables, objective, batch, phase, clock, reference, keep=True)
@@ -131,7 +181,7 @@ class Optimizer:
     @property
     def skipped(self) -> int:
         """How many steps changed nothing because they, their loss or their gradient were not finite."""
-        return 0 if self._served is None else int(_tf_internals.value_of(self._counters)[_SKIPPED])
+        return 0 if self._served is None else self._counts().skipped
 
     def check(self) -> None:
         """Raises `NonFiniteError` or warns of dead variables, if the latest steps call for it.
@@ -140,21 +190,24 @@ class Optimizer:
         """
         if self._served is None:
             return
-        counters = _tf_internals.value_of(self._counters)
+        counts = self._counts()
         if changed := self._served.newly_frozen_or_thawed():
             warnings.warn(
                 f"`trainable` of {', '.join(changed)} has changed, but an optimizer keeps to what it was at the "
                 "start. Set it inside the network's factory, and build a new agent or optimizer.",
                 stacklevel=2,
             )
-        self._watch.look(int(counters[_MOVES]))
-        if (skips := counters[_SKIPS_IN_A_ROW]) >= MOST_SKIPS_IN_A_ROW:
-            self._counters[_SKIPS_IN_A_ROW].assign(0)
+        self._watch.look(counts.moves)
+        if (skips := counts.skipped_in_a_row) >= MOST_SKIPS_IN_A_ROW:
+            self._counters.assign(list(counts._replace(skipped_in_a_row=0)))
             raise NonFiniteError(
-                f"The loss, its gradient or the step was NaN or infinite in {skips} steps in a row, which changed "
-                "nothing. Look at the scale of rewards and observations, the learning rate, and any log, root or "
-                'division in the network or loss. compile="eager" lets a debugger in.'
+                f"The loss, its gradient, the step or a layer's statistics were NaN or infinite in {skips} steps in a "
+                "row, which changed nothing. Look at the scale of rewards and observations, the learning rate, and "
+                'any log, root or division in the network or loss. compile="eager" lets a debugger in.'
             )
+
+    def _counts(self) -> Counts:
+        return Counts(*_tf_internals.value_of(self._counters).tolist())
 
     def _call(
         self,
@@ -167,56 +220,86 @@ class Optimizer:
         *,
         keep: bool,
     ) -> Update:
+        """An update outside an agent. An error leaves everything as it was, and so does `keep=False` the variables."""
         check_phase(phase)
         served = self._bind(variables)
         eager = tf.executing_eagerly()
-        state = [*served.touched, *self._state()] if eager else []
-        before, kept = read(state), [] if keep else read(served.all)
-        moves = self._counters[_MOVES]
+        undone_on_error = [*served.touched, *self._state()] if eager else []
+        before_error = read(undone_on_error)
+        before_step = [] if keep else read(served.all)
+        moves = self._counts_in_graph().moves
         try:
             update = self._update(objective, map_tensors(tf.convert_to_tensor, batch), phase, clock, reference)
         except BaseException:
-            write(state, before)
+            write(undone_on_error, before_error)
             raise
         if not keep:
-            write(served.all, kept)
-            self._counters[_MOVES].assign(moves)
+            write(served.all, before_step)
+            self._counters.assign(tf.stack(self._counts_in_graph()._replace(moves=moves)))
         if eager:
             self.check()
         return update
 
+    def _counts_in_graph(self) -> Counts:
+        return Counts(*tf.unstack(self._counters.read_value()))
+
     def _update(
         self, objective: Any, batch: Any, phase: PhaseContext, clock: Any = None, reference: Any = None
     ) -> Update:
-        served = self._served
-        assert served is not None
+        """Computes the step and takes it. If it is not finite, puts back all that it and its pass have changed."""
+        counts = self._counts_in_graph()
+        task = self._task_for(objective, batch, phase, counts.calls if clock is None else clock, reference)
+        rewindable = self._rewindable(task.served)
+        variables_before = read(task.served.all)
+        rewindable_before = read(rewindable)
+
+        outcome = self._run(task)
+        outputs = self._outputs(task, outcome)
+        task.take(outcome)
+        step_norm = norm(outcome.step)
+        if outcome.finite is not True:
+            outcome = outcome._replace(finite=outcome.finite & tf.math.is_finite(step_norm))
+            write(rewindable, choose(outcome.finite, read(rewindable), rewindable_before))
+
+        self._counters.assign(tf.stack(counts.after(outcome)), read_value=False)
+        self._has_been_called = True
+        for part in self._parts():
+            part._traced |= is_tracing_for_use()
+        metrics = {
+            "loss": outcome.loss,
+            "gradient_norm": outcome.gradient_norm,
+            "update_norm": tf.where(outcome.finite, step_norm, 0.0),
+        }
+        update = Update(changes(read(task.served.all), variables_before), metrics)
+        update.outputs = outputs
+        return update
+
+    def _task_for(self, objective: Any, batch: Any, phase: PhaseContext, clock: Any, reference: Any) -> Task:
+        assert self._served is not None
         if objective is not None or any(part._needs_objective for part in self._parts()):
             objective = as_objective(objective)
             self._check_kl(objective._has_kl(), "the objective")
             reference = fixed_reference(objective, batch, phase) if reference is None else reference
-        counters = self._counters.read_value()
-        task = Task(
-            served, objective, batch, reference, phase, counters[_CALLS] if clock is None else clock, self._penalized
+        if (attachment := self._attachment) is None:
+            return Task(self._served, objective, batch, reference, phase, clock)
+        return Task(
+            self._served, objective, batch, reference, phase, clock, attachment.penalized, attachment.inspect_loss
         )
-        safe = set(map(id, self._guarded_by_itself(served)))
-        state = [each for each in (*served.touched, *self._slots(), *self._generators()) if id(each) not in safe]
-        before, kept = read(served.all), read(state)
-        outcome = self._run(task)
-        task.take(outcome)
-        size = norm(outcome.step)
-        if outcome.finite is not True:
-            outcome = outcome._replace(finite=outcome.finite & tf.math.is_finite(size))
-            write(state, choose(outcome.finite, read(state), kept))
-        self._counters.assign(_counted(counters, outcome.finite, outcome.meant), read_value=False)
-        # Agents call `check` when a metric is not finite, so one of them has to show a skipped step.
-        is_shown = ~tf.math.is_finite(outcome.loss + outcome.gradient_norm)
-        moved = tf.where(outcome.finite, size, tf.where(is_shown, 0.0, math.nan))
-        for part in self._parts():
-            part._traced |= not tf.executing_eagerly()
-        metrics = {"loss": outcome.loss, "gradient_norm": outcome.gradient_norm, "update_norm": moved}
-        return Update(changes(read(served.all), before), metrics)
+
+    def _rewindable(self, served: Served) -> list[tf.Variable]:
+        """The variables that are copied before each step, to be put back if it is not finite."""
+        guarded = set(map(id, self._guarded_by_itself(served)))
+        return [each for each in (*served.touched, *self._slots(), *self._generators()) if id(each) not in guarded]
+
+    def _outputs(self, task: Task, outcome: Outcome) -> dict[str, Any]:
+        """The loss's further outputs. A probe gives them if the real pass was in a loop, or on a part of the batch."""
+        outputs = outcome.outputs
+        if outputs is None:
+            outputs = task.evaluate(task.phase.probe())[1] if task.output_names else {}
+        return map_tensors(tf.stop_gradient, outputs)
 
     def _run(self, task: Task) -> Outcome:
+        """Computes the step without taking it. The library's own rules and wrappers override this."""
         problem = Problem(task)
         step = [tf.convert_to_tensor(entry) for entry in self.compute_step(problem)]
         if [entry.shape for entry in step] != [variable.shape for variable in problem.variables]:
@@ -227,13 +310,15 @@ class Optimizer:
         return problem._outcome(step, problem._finite)
 
     def _guarded_by_itself(self, served: Served) -> list[tf.Variable]:
-        """What a step that is not finite leaves as it was. To be rewound, all else is copied in every step."""
+        """The slots that this optimizer leaves alone in a step that is not finite, so that they need no copy."""
         return []
 
     def _inner(self) -> list["Optimizer"]:
+        """The optimizers that this one wraps."""
         return []
 
     def _parts(self) -> Iterator["Optimizer"]:
+        """This optimizer and all inside it, outermost first."""
         yield self
         for inner in self._inner():
             yield from inner._parts()
@@ -248,9 +333,8 @@ class Optimizer:
 
     def _bind(self, variables: Sequence[Any], seed: int = 0) -> Served:
         """Ties the optimizer and those inside it to their variables, the first time."""
-        if self._served is not None and [*map(id, raw_variables("variables", variables))] == [
-            *map(id, self._served.all)
-        ]:
+        given = list(map(id, raw_variables("variables", variables)))
+        if self._served is not None and given == list(map(id, self._served.all)):
             return self._served
         parts = list(self._parts())
         for part in parts:
@@ -265,7 +349,7 @@ class Optimizer:
         with tf.init_scope():
             for index, part in enumerate(parts):
                 part._prepare(served, seed + index)
-            self._counters = tf.Variable(tf.zeros(4, tf.int64), trainable=False)
+            self._counters = tf.Variable(tf.zeros(len(Counts._fields), tf.int64), trainable=False)
             self._watch = DeadVariableWatch(served)
         for part in parts:
             part._served = served
@@ -275,6 +359,7 @@ class Optimizer:
         self.build(served.trainable)
 
     def _own_slots(self) -> list[tf.Variable]:
+        """The state of this optimizer's rule, such as momentum. By default, each variable among its attributes."""
         lists = [
             value if isinstance(value, list | tuple) else [value]
             for name, value in sorted(vars(self).items())
@@ -291,10 +376,11 @@ class Optimizer:
         return [slot for part in self._parts() for slot in part._own_slots()]
 
     def _generators(self) -> list[tf.Variable]:
-        """Kept apart from the slots: rewinding them with a rejected step would repeat it for ever."""
+        """The states of the random draws. They are no slots: rewinding them with a rejected step would repeat it."""
         return [part._draws.state for part in self._parts() if isinstance(part, Random)]
 
     def _state(self) -> list[tf.Variable]:
+        """All that a checkpoint keeps of the optimizer."""
         return [self._counters, *self._slots(), *self._generators()]
 
     def __repr__(self) -> str:
@@ -326,13 +412,8 @@ class WithLearningRate(Optimizer):
 def count_skipped(optimizer: Optimizer, count: int) -> None:
     """Adds steps that a copy of this optimizer skipped elsewhere."""
     if count:
-        optimizer._counters[_SKIPPED].assign(optimizer.skipped + count)
-
-
-def _counted(counters: tf.Tensor, finite: Any, meant: Any) -> tf.Tensor:
-    """The counters after one more step."""
-    taken = counters * [1, 1, 0, 1] + [1, 0, 0, 0] + tf.cast(meant, tf.int64) * [0, 0, 0, 1]
-    return tf.where(finite, taken, counters + [1, 1, 1, 0])  # noqa: RUF005
+        counts = optimizer._counts()
+        optimizer._counters.assign(list(counts._replace(skipped=counts.skipped + count)))
 
 
 class Draws:

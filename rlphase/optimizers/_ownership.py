@@ -2,7 +2,7 @@
 
 import copy
 import numbers
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import tensorflow as tf
@@ -13,30 +13,55 @@ from rlphase._types import AnyOptimizer
 from rlphase.networks import Network
 from rlphase.optimizers._gradient import Gradient, as_optimizer, wrapped_by
 from rlphase.optimizers._learning_rate import LearningRate
-from rlphase.optimizers._optimizer import Optimizer, WithLearningRate
+from rlphase.optimizers._optimizer import Attachment, Optimizer, WithLearningRate
 from rlphase.optimizers._wrappers import Wrapper
 from rlphase.schedules import Linear, value_at
 
 
 def attach(
-    optimizer: AnyOptimizer,
-    variables: Sequence[Any],
-    *,
-    seed: int,
-    clock: Callable[[], tf.Tensor],
-    penalized: Sequence[Network],
-    has_kl: bool,
-    holder: str,
+    optimizer: AnyOptimizer, variables: Sequence[Any], attachment: Attachment, *, has_kl: bool, loss_name: str
 ) -> Optimizer:
-    """Ties one of rlphase's or Keras' optimizers to its variables and to its agent's clock.
+    """Ties one of rlphase's or Keras' optimizers to its variables and to its agent.
 
-    The regularisers of the `penalized` networks count in each loss.
+    Args:
+        has_kl: whether the loss that it will get has a KL divergence.
+        loss_name: what an error calls that loss.
     """
     optimizer = as_optimizer(optimizer)
-    optimizer._check_kl(has_kl, holder)
-    optimizer._bind(variables, seed)
-    optimizer._agent_clock, optimizer._penalized = clock, tuple(penalized)
+    optimizer._check_kl(has_kl, loss_name)
+    optimizer._bind(variables, attachment.seed)
+    optimizer._attachment = attachment
     return optimizer
+
+
+def also_train(optimizer: Optimizer, network: Network) -> None:
+    """Adds a network to those that an attached optimizer trains. Its slots start again."""
+    served, attachment = optimizer._served, optimizer._attachment
+    assert served is not None and attachment is not None
+    if optimizer._has_been_called:
+        raise ValueError("This optimizer has begun to train. Add the network in the agent's constructor.")
+    for part in optimizer._parts():
+        part._served = None
+        if isinstance(part, Gradient):
+            part._keras = unattached(part._keras)
+    optimizer._bind([*served.given, *network.weights], attachment.seed)
+    optimizer._attachment = attachment._replace(penalized=(*attachment.penalized, network))
+
+
+def trained_variables(optimizer: Optimizer) -> list[tf.Variable]:
+    """The variables that an attached optimizer's steps move."""
+    assert optimizer._served is not None
+    return optimizer._served.trainable
+
+
+def has_been_called(optimizer: Optimizer) -> bool:
+    """Whether an update of this optimizer has been run or traced."""
+    return optimizer._has_been_called
+
+
+def skipped_in_graph(optimizer: Optimizer) -> tf.Tensor:
+    """`optimizer.skipped` as a tensor, for a compiled call to give."""
+    return optimizer._counts_in_graph().skipped
 
 
 def state_variables(optimizer: Optimizer) -> list[tf.Variable]:
@@ -58,8 +83,8 @@ def unattached(optimizer: Any) -> Any:
     if isinstance(optimizer, _keras_compat.OPTIMIZER_TYPES):
         return _keras_compat.fresh_optimizer(optimizer)
     fresh = copy.copy(optimizer)
-    fresh._served = fresh._agent_clock = None
-    fresh._traced = False
+    fresh._served = fresh._attachment = None
+    fresh._traced = fresh._has_been_called = False
     if isinstance(fresh, WithLearningRate):
         fresh._rate = LearningRate(fresh.learning_rate)
     if isinstance(fresh, Gradient):

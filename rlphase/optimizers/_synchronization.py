@@ -42,7 +42,8 @@ class Synchronization(Optimizer):
             due = self._waited + 1 >= tf.cast(task.count(self._every), tf.int64)
             self._waited.assign(tf.where(due, tf.constant(0, tf.int64), self._waited + 1))
         sources = [tf.cast(source, target.dtype) for source, target in zip(read(self._source), served.all)]
-        tau, before = task.rate(self._tau), read(served.trainable)
+        tau = task.rate(self._tau)
+        before = read(served.trainable)
 
         def follow(targets: Tensors) -> Tensors:
             return [
@@ -54,4 +55,4 @@ class Synchronization(Optimizer):
             if not trainable and not _keras_compat.is_seed(target):
                 target.assign(tf.where(due, source, target))
         after = only_if(due, follow, before)
-        return task.standing_still()._replace(step=subtracted(after, before), landing=after)
+        return task.standing_still()._replace(step=subtracted(after, before), exact_values=after)

@@ -1,4 +1,4 @@
-"""Reading, writing and sorting the variables that an optimizer serves."""
+"""Lists of variables and tensors, as optimizers read, write and compute with them."""
 
 import math
 import weakref
@@ -15,7 +15,18 @@ Tensors: TypeAlias = list[tf.Tensor]
 
 
 class Served:
-    """The variables that an optimizer serves, and what else a pass through their networks changes."""
+    """The variables that an optimizer serves, and what else a forward pass through their networks changes.
+
+    Each list holds the one after it:  `touched` > `all` > `trainable`.
+
+    Attributes:
+        given: the variables as the user listed them, which may be Keras' wrappers.
+        all: the TensorFlow variables behind those. Each gets a delta.
+        trainable: those of `all` that the step moves. A pass may write the others, such as BatchNorm's statistics.
+        touched: `all`, with the other weights and the seeds of their networks. A skipped step puts these back.
+        seeds: the variables that the networks' layers draw their noise from.
+        statistics: the small floating-point variables of `all` that are not trainable.
+    """
 
     def __init__(self, variables: Sequence[Any]) -> None:
         self.given = list(variables)
@@ -30,6 +41,11 @@ class Served:
         self.seeds = _distinct([seed for network in networks for seed in _keras_compat.seeds(network)])
         weights = [_keras_compat.raw(weight) for network in networks for weight in network.weights]
         self.touched = _distinct([*self.all, *weights, *self.seeds])
+        self.statistics = [
+            raw
+            for raw, trainable in zip(self.all, self.is_trainable)
+            if raw.dtype.is_floating and not trainable and _is_small(raw)  # A large one is a frozen kernel.
+        ]
 
     def _trainable_flags(self) -> list[bool]:
         # Keras 2 marks a frozen layer, but not its variables.
@@ -39,11 +55,13 @@ class Served:
         return [bool(given.trainable) and id(raw) not in frozen for given, raw in zip(self.given, self.all)]
 
     def only_trainable(self, entries: Sequence[Any]) -> list[Any]:
+        """Of one entry for each of `all`, those for the trainable variables."""
         return [entry for entry, trainable in zip(entries, self.is_trainable) if trainable]
 
     def newly_frozen_or_thawed(self) -> list[str]:
         """The names of the variables whose `trainable` has changed since the last look."""
-        before, self._flags = self._flags, self._trainable_flags()
+        before = self._flags
+        self._flags = self._trainable_flags()
         return [
             repr(_keras_compat.variable_name(v)) for v, old, new in zip(self.given, before, self._flags) if old != new
         ]
@@ -141,6 +159,9 @@ def scaled(tensors: Sequence[tf.Tensor], factor: Any) -> Tensors:
     return [tensor * tf.cast(factor, tensor.dtype) for tensor in tensors]
 
 
+# Packing many small tensors into one vector: an op on a bias costs more to start than to compute, and XLA wakes other
+# threads once more than eight ops are ready. For a small network, that takes as long as the whole update.
+
 _MOST_ENTRIES_TO_PACK = 2**14
 """Copying a larger tensor costs more than it saves. Adam's slots in checkpoints depend on this number."""
 
@@ -175,11 +196,19 @@ class Unpacked(list[tf.Tensor]):
     """The inverse of `pack`, in the shapes and dtypes of `like`. Packing it again is free."""
 
     def __init__(self, packed: Tensors, like: Sequence[Any]) -> None:
-        self.packed, small = packed, list(filter(_is_small, like))
-        large, pieces = iter(packed), iter(from_vector(packed[-1], small) if small else ())
+        self.packed = packed
+        small = list(filter(_is_small, like))
+        large = iter(packed)
+        pieces = iter(from_vector(packed[-1], small) if small else ())
         super().__init__(next(pieces) if _is_small(entry) else tf.cast(next(large), entry.dtype) for entry in like)
 
 
+def all_finite(tensors: Sequence[tf.Tensor]) -> tf.Tensor:
+    """Whether no entry is NaN or infinite."""
+    return tf.reduce_all([tf.reduce_all(tf.math.is_finite(part)) for part in pack(tensors)])
+
+
 def norm(tensors: Sequence[tf.Tensor]) -> tf.Tensor:
+    """The Euclidean norm of all entries together."""
     parts = pack(tensors)
     return fused(lambda: tf.sqrt(tf.add_n([tf.cast(tf.reduce_sum(tf.square(part)), tf.float32) for part in parts])))

@@ -16,6 +16,8 @@ from rlphase.schedules import Rate, check_rate
 
 
 class Wrapper(Optimizer):
+    """The base of optimizers that work on the steps of others."""
+
     _needs_objective = False
     _outermost_only = False
 
@@ -51,7 +53,8 @@ class Clip(Wrapper):
         self._threshold, self._mode = threshold, mode
 
     def _run(self, task: Task) -> Outcome:
-        outcome, limit = self._wrapped[0]._run(task), task.rate(self._threshold)
+        outcome = self._wrapped[0]._run(task)
+        limit = task.rate(self._threshold)
 
         def within_norm(step: Tensors) -> Tensors:
             return scaled(step, limit / tf.maximum(norm(step), limit))
@@ -62,12 +65,13 @@ class Clip(Wrapper):
             step = [within_norm([entry])[0] for entry in outcome.step]
         else:
             step = [tf.clip_by_value(x, -tf.cast(limit, x.dtype), tf.cast(limit, x.dtype)) for x in outcome.step]
-        return outcome._replace(step=step, landing=None)
+        return outcome._replace(step=step, exact_values=None)
 
 
 def _accepted(task: Task, outcome: Outcome, step: Tensors, accept: tf.Tensor) -> Outcome:
+    """The outcome with `step` if `accept` is true, and else with no step."""
     return outcome._replace(
-        step=choose(accept, step, task.served.zero_step()), meant=accept & outcome.meant, landing=None
+        step=choose(accept, step, task.served.zero_step()), should_move=accept & outcome.should_move, exact_values=None
     )
 
 
@@ -94,7 +98,8 @@ class LineSearch(Wrapper):
 
     def _run(self, task: Task) -> Outcome:
         outcome = self._wrapped[0]._run(task)
-        start, backtrack = task.trial_loss(None), task.rate(self._backtrack)
+        start = task.trial_loss(None)
+        backtrack = task.rate(self._backtrack)
         divergence = task.divergence() if self._needs_kl else None
 
         def attempt(index: tf.Tensor, *_: tf.Tensor) -> tuple:
@@ -158,13 +163,15 @@ class Subsample(Wrapper, Random):
         batch, reference = map_tensors(
             lambda leaf: tf.gather(leaf, chosen) if leaf.shape.rank else leaf, (task.batch, task.reference)
         )
-        return self._wrapped[0]._run(dataclasses.replace(task, batch=batch, reference=reference))
+        outcome = self._wrapped[0]._run(dataclasses.replace(task, batch=batch, reference=reference))
+        return outcome._replace(outputs=None)  # They are for a part of the batch.
 
 
 def _follow(task: Task, optimizer: Optimizer, total: Outcome, origin: Tensors, first: Any) -> tuple[Outcome, Tensors]:
     """Adds to `total` a step that starts where `total` ends.
 
-    The variables rest at `origin`: their first values plus all writes so far, with no step in them.
+    The variables rest at `origin`: their first values plus all writes so far, with no step in them. Returns the new
+    total and origin. If `first` is true, the total takes the loss and the gradient norm of this step.
     """
     trainable = task.served.trainable
     task.take(total)
@@ -178,9 +185,14 @@ def _follow(task: Task, optimizer: Optimizer, total: Outcome, origin: Tensors, f
         loss=tf.where(first, outcome.loss, total.loss),
         gradient_norm=tf.where(first, outcome.gradient_norm, total.gradient_norm),
         finite=tf.logical_and(total.finite, outcome.finite),
-        meant=tf.logical_or(total.meant, outcome.meant),
+        should_move=tf.logical_or(total.should_move, outcome.should_move),
     )
     return total, origin
+
+
+def _loop_variables(outcome: Outcome) -> list[Any]:
+    """The fields of an outcome that are always tensors, and so can pass through a `tf.while_loop`."""
+    return [outcome.step, outcome.seeds, outcome.loss, outcome.gradient_norm, outcome.finite, outcome.should_move]
 
 
 class MultiStep(Wrapper):
@@ -194,9 +206,9 @@ class MultiStep(Wrapper):
     def _run(self, task: Task) -> Outcome:
         def again(index: tf.Tensor, total: list, origin: Tensors) -> tuple:
             outcome, origin = _follow(task, self._wrapped[0], Outcome(*total), origin, index == 0)
-            return index + 1, list(outcome[:-1]), origin
+            return index + 1, _loop_variables(outcome), origin
 
-        start = (tf.constant(0), list(task.standing_still()[:-1]), read(task.served.trainable))
+        start = (tf.constant(0), _loop_variables(task.standing_still()), read(task.served.trainable))
         _, total, _ = tf.while_loop(
             lambda index, *_: index < task.count(self._steps), again, start, parallel_iterations=1
         )
@@ -213,4 +225,5 @@ class Plus(Wrapper):
         first, second = self._wrapped
         outcome = first._run(task)
         first_has_no_loss = not any(part._needs_objective for part in first._parts())
-        return _follow(task, second, outcome, read(task.served.trainable), first_has_no_loss)[0]
+        total, _ = _follow(task, second, outcome, read(task.served.trainable), first_has_no_loss)
+        return total._replace(outputs=outcome.outputs)

@@ -6,7 +6,7 @@ import importlib.util
 import io
 import time
 import warnings
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -20,15 +20,16 @@ from rlphase._types import Row
 class MetricsFile:
     """The history as CSV. While the file cannot be written, as when a spreadsheet holds it, rows wait in memory."""
 
-    def __init__(self, path: Path) -> None:
+    def __init__(self, path: Path, unit: str = "steps") -> None:
         self.path = path
+        self._unit = unit
         self._columns: list[str] = []
         self._unwritten: Sequence[Row] | None = None
         """The whole history, if the file lags behind it."""
 
     def write(self, history: Sequence[Row]) -> None:
         """Replaces the file."""
-        self._columns = list(dict.fromkeys(["steps", *(key for row in history for key in row)]))
+        self._columns = list(dict.fromkeys([self._unit, *(key for row in history for key in row)]))
         try:
             with _archive.replacing(self.path) as file:
                 file.write(_lines([self._columns, *map(self._values, history)]))
@@ -56,7 +57,8 @@ class MetricsFile:
         return [row.get(column, "") for column in self._columns]
 
     def _fall_behind(self, history: Sequence[Row], error: OSError) -> None:
-        is_news, self._unwritten = self._unwritten is None, history
+        is_news = self._unwritten is None
+        self._unwritten = history
         if is_news:
             warnings.warn(
                 f"Cannot write {str(self.path)!r} ({error.__cause__ or error}). If another program has it open, close "
@@ -72,10 +74,11 @@ def _lines(rows: Iterable[Sequence[Any]]) -> bytes:
 
 
 def is_metrics_file(path: Path) -> bool:
-    """Whether it starts as rlphase's do."""
+    """Whether a CSV file starts with the columns that rlphase's do."""
     try:
         with open(path, newline="", encoding="utf-8-sig") as file:
-            return next(csv.reader(file), [])[:2] in (["steps"], ["steps", "updates"])
+            start = next(csv.reader(file), [])[:2]
+            return start in (["steps"], ["steps", "updates"]) or start[:1] == ["updates"]
     except (OSError, ValueError, csv.Error):
         return False
 
@@ -89,9 +92,14 @@ def read_metrics(path: Path) -> list[Row]:
             raise ValueError(f"{str(path)!r} is not as rlphase wrote it ({error!r}). Mend it, or remove it.") from None
 
 
+def unit_of(row: Mapping[str, Any]) -> str:
+    """What a run counts: env steps or, if it has no env, updates."""
+    return "steps" if "steps" in row or "updates" not in row else "updates"
+
+
 def _row(cells: dict[str, str]) -> Row:
     row = {from_cell(key): _value(cell) for key, cell in cells.items() if cell}
-    return row | {"steps": int(row["steps"])}
+    return row | {unit_of(row): int(row[unit_of(row)])}
 
 
 def _value(cell: str) -> Any:
@@ -117,8 +125,9 @@ class Events:
             self._write(step=steps + 1, session_log={"status": "START"})
 
     def add(self, row: Row) -> None:
-        scalars = [_scalar(key, value) for key, value in row.items() if key != "steps" and not isinstance(value, str)]
-        self._write(step=row["steps"], summary={"value": scalars})
+        unit = unit_of(row)
+        scalars = [_scalar(key, value) for key, value in row.items() if key != unit and not isinstance(value, str)]
+        self._write(step=row[unit], summary={"value": scalars})
 
     def _write(self, **fields: Any) -> None:
         self._file.write(tf.compat.v1.Event(wall_time=time.time(), **fields).SerializeToString())

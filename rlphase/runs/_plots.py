@@ -11,7 +11,7 @@ from rlphase._checks import import_extra
 from rlphase._storage._archive import as_path
 from rlphase.phase import EVAL
 from rlphase.runs._folder import metrics_path
-from rlphase.runs._logs import read_metrics
+from rlphase.runs._logs import read_metrics, unit_of
 
 
 def _axes(ax: Any) -> Any:
@@ -33,9 +33,9 @@ def _history(run: Any) -> Sequence[Mapping[str, Any]]:
     return read_metrics(metrics_path(path) if path.is_dir() else path)
 
 
-def _curve(run: Any, metric: str) -> np.ndarray:
-    history = _history(run)
-    points = [(row["steps"], row.get(metric, math.nan)) for row in history]
+def _curve(history: Sequence[Mapping[str, Any]], metric: str) -> np.ndarray:
+    """`[2, points]`: the steps or updates at which a metric has a value, and those values."""
+    points = [(row[unit_of(row)], row.get(metric, math.nan)) for row in history]
     points = [(steps, value) for steps, value in points if not isinstance(value, str) and not math.isnan(value)]
     if not points:
         found = sorted({key for row in history for key in row})
@@ -55,9 +55,12 @@ def plot_learning_curves(runs: Any, *, metric: str = "train/return", ax: Any = N
     ax = _axes(ax)
     groups = runs if isinstance(runs, Mapping) else {"": runs}
     lines = []
+    unit = "steps"
     for group in groups.values():
         seeds: Sequence[Any] = [group] if _is_path(group) or not group or isinstance(group[0], Mapping) else group
-        curves = [_curve(run, metric) for run in seeds]
+        histories = list(map(_history, seeds))
+        curves = [_curve(history, metric) for history in histories]
+        unit = unit_of(histories[0][0])
         steps = np.unique(np.concatenate([curve[0] for curve in curves]))
         values = np.array([np.interp(steps, curve[0], curve[1], left=np.nan, right=np.nan) for curve in curves])
         lines += ax.plot(steps, np.nanmedian(values, axis=0), marker="o" if len(steps) == 1 else None)
@@ -65,7 +68,7 @@ def plot_learning_curves(runs: Any, *, metric: str = "train/return", ax: Any = N
             ax.fill_between(
                 steps, np.nanmin(values, 0), np.nanmax(values, 0), color=lines[-1].get_color(), alpha=0.18, lw=0
             )
-    ax.set_xlabel("env steps")
+    ax.set_xlabel("env steps" if unit == "steps" else unit)
     ax.set_ylabel(metric, parse_math=False)
     ax.xaxis.set_major_formatter(import_extra("matplotlib.ticker", "plot").EngFormatter(sep=""))
     if isinstance(runs, Mapping):

@@ -38,7 +38,11 @@ class Progress:
     """Writes to standard error, which leaves standard output to the user's script."""
 
     def __init__(self, name: str, start: int, end: int, *, shown: bool, unit: str = "steps") -> None:
-        self._name, self._start, self._end, self._shown, self._unit = name, start, end, shown, unit
+        self._name = name
+        self._start = start
+        self._end = end
+        self._shown = shown
+        self._unit = unit
         self._began = time.monotonic()
         self._latest: dict[str, float] = {}
         self._own_keys: dict[str, None] = {}

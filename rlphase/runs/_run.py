@@ -1,4 +1,4 @@
-"""The bookkeeping around one call of `train`."""
+"""The bookkeeping around one call of `train`, `train_offline` or `clone_behavior`."""
 
 import collections
 import contextlib
@@ -7,25 +7,29 @@ import math
 import numbers
 import signal
 import time
+import warnings
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from typing import Any, TypeAlias
+from typing import TYPE_CHECKING, Any, TypeAlias
 
 import numpy as np
 from gymnasium.vector import AutoresetMode
 
-from rlphase._checks import check_count
 from rlphase._metrics import Means, Total
+from rlphase._settings import Settings, setting
 from rlphase._signals import HeldSignals, left_half_done
 from rlphase._storage._archive import PathLike
 from rlphase._types import Env, Row
 from rlphase.acting._episodes import Episode
 from rlphase.checkpoints import _file
 from rlphase.envs._checks import check_env_of, is_vector
-from rlphase.optimizers._dead_variables import IDLE_UPDATES
-from rlphase.runs import _folder
+from rlphase.runs import _resuming
+from rlphase.runs._activity import Activity
 from rlphase.runs._evaluation import evaluate, metrics_of
-from rlphase.runs._folder import Folder, Trainee, opened
+from rlphase.runs._folder import Folder, opened
 from rlphase.runs._progress import Progress
+
+if TYPE_CHECKING:
+    from rlphase.core._agent import Agent
 
 _EVAL_EVERY = 10_000
 _SECONDS_BETWEEN_CHECKPOINTS = 300
@@ -40,27 +44,24 @@ class StopTraining(Exception):
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
-class Options:
-    """The arguments of `train`, which documents them."""
+class Options(Settings):
+    """The arguments of `train`, which documents them. Each count is in the unit of the run's activity."""
 
-    steps: int
+    steps: int = setting(dataclasses.MISSING, at_least=0)
     eval_env: Env | None = None
-    eval_every: int | None = None
-    eval_episodes: int = 10
-    log_every: int = 1000
+    eval_every: int | None = setting(None, at_least=1)
+    eval_episodes: int = setting(10, at_least=1)
+    log_every: int = setting(1000, at_least=1)
     log_info: Sequence[str] = ()
     callbacks: Sequence[Callback] = ()
     progress: bool | None = None
     run_dir: PathLike | None = None
-    checkpoint_every: int | None = None
-    resume: bool = False
+    checkpoint_every: int | None = setting(None, at_least=1)
+    resume: bool | None = False
     autoreset_mode: AutoresetMode | str | None = None
 
     def __post_init__(self) -> None:
-        check_count("steps", self.steps, minimum=0)
-        for name in ("eval_every", "eval_episodes", "log_every", "checkpoint_every"):
-            if getattr(self, name) is not None or name in ("eval_episodes", "log_every"):
-                check_count(name, getattr(self, name))
+        super().__post_init__()
         for name, needed in (("eval_every", "eval_env"), ("checkpoint_every", "run_dir"), ("resume", "run_dir")):
             if getattr(self, name) and getattr(self, needed) is None:
                 raise ValueError(f"{name} does nothing without {needed}. Pass {needed}= too.")
@@ -71,69 +72,89 @@ class Options:
 
 
 class Run:
-    """Logs, evaluates and saves while an agent's loop runs. It draws on none of the agent's generators."""
+    """Logs, evaluates and saves while an agent learns. It draws on none of the agent's generators.
 
-    def __init__(self, agent: Trainee, options: Options, env_id: str | None = None) -> None:
+    Inside `running()`, its user learns while `goes_on()`, and calls `note` at least every `steps_until_due`.
+
+    Attributes:
+        history: the metrics of each log point.
+        end: the count at which the run is over.
+    """
+
+    def __init__(
+        self, agent: "Agent[Any]", options: Options, *, activity: Activity | None = None, env_id: str | None = None
+    ) -> None:
         if options.eval_env is not None:
             check_env_of(agent, options.eval_env, "eval_env")
-        self._agent, self._options, self._env_id = agent, options, env_id
+        self._agent = agent
+        self._options = options
+        self._activity = activity or Activity(agent)
+        self._env_id = env_id
+        self._eval_every = None if options.eval_env is None else options.eval_every or _EVAL_EVERY
+        self._signals = HeldSignals(signal.SIGINT, *([signal.SIGTERM] if options.run_dir is not None else []))
         self.history: list[Row] = []
-        self._means, self._best = Means(), -math.inf
+        self._means = Means()
         self._episodes: collections.deque[Episode] = collections.deque(maxlen=_RECENT_EPISODES)
         self._folder: Folder | None = None
-        self._saved: int | None = None
-        """The steps of the latest checkpoint."""
-        self._checked_at: int | None = None
-        self._skipped = 0
-        self._signals = HeldSignals(signal.SIGINT, *([signal.SIGTERM] if options.run_dir is not None else []))
-        self._eval_every = None if options.eval_env is None else options.eval_every or _EVAL_EVERY
+        self._best_return = -math.inf
+        self._saved_count: int | None = None
+        """The count of the latest checkpoint, if that holds the agent as it was then."""
 
     @contextlib.contextmanager
     def running(self) -> Iterator["Run"]:
-        agent, options = self._agent, self._options
+        """Opens the folder and resumes. However the block ends, it saves what is sound."""
+        options, activity = self._options, self._activity
         with self._signals, contextlib.ExitStack() as cleanup:
             if options.run_dir is not None:
-                self._folder = cleanup.enter_context(opened(options.run_dir, resume=options.resume))
-                self._open(self._folder)
-            self.end = options.steps + (0 if options.resume else agent.steps)
+                folder = opened(options.run_dir, resume=bool(options.resume), unit=activity.unit)
+                self._folder = cleanup.enter_context(folder)
+                self._begin_in(self._folder)
+            self.end = options.steps + (0 if options.resume else activity.count)
             self._saved_at = time.monotonic()
             self._take_metrics()  # They are from before this run.
-            self._count_from_here()
-            self._progress = Progress(type(agent).__name__, agent.steps, self.end, shown=options.progress is not False)
+            self._begin_stretch()
+            shown = options.progress is not False
+            self._progress = Progress(activity.title, activity.count, self.end, shown=shown, unit=activity.unit)
             cleanup.callback(self._progress.close)
             try:
                 with contextlib.suppress(StopTraining):
                     yield self
+                self._check_optimizers()
             except BaseException as error:
                 self._save_despite(error)
                 raise
-            self._save()
+            self._save(even_if_saved=activity.snapshot() is not None)
 
-    def _open(self, folder: Folder) -> None:
+    def _begin_in(self, folder: Folder) -> None:
         if self._options.resume:
-            self._saved, run = _folder.resume(self._agent, folder)
-            self._load(run)
-            self._best = _folder.best_return(folder)
-        folder.begin(_folder.config_of(self._agent) | {"env": self._env_id}, self.history, self._agent.steps)
+            is_restored, run = _resuming.resume(self._agent, self._activity, folder)
+            self._saved_count = self._activity.count if is_restored else None
+            self._best_return = _resuming.best_return(folder)
+            # One NaN object, so that equal histories compare as equal.
+            self.history = [{key: x if x == x else math.nan for key, x in row.items()} for row in run["history"]]
+            self._episodes.extend(Episode(*episode) for episode in run.get("episodes", ()))
+            self._means = Means(run.get("means", ()))
+        folder.begin(_resuming.config_of(self._agent) | {"env": self._env_id}, self.history, self._activity.count)
 
-    def _count_from_here(self) -> None:
-        """Starts the stretch to the next log point. A callback may have moved the agent to other steps."""
-        self._seen = self._logged = self._agent.steps
-        self._logged_at = time.monotonic()
-        self._look_at = self._logged_at + _SECONDS_BETWEEN_LOOKS
+    def _begin_stretch(self) -> None:
+        """Starts the stretch to the next log point. A callback may have moved the agent to another count."""
+        self._activity.begin_stretch()
+        self._noted_count = self._activity.count
         self._plan()
 
     def _plan(self) -> None:
+        """Sets the count and the time at which `note` next has something to do."""
         periods = (self._options.log_every, self._eval_every, self._options.checkpoint_every)
-        self._due_at = min(self.end, *((self._seen // period + 1) * period for period in periods if period))
+        self._due_at = min(self.end, *((self._noted_count // period + 1) * period for period in periods if period))
+        self._look_at = time.monotonic() + _SECONDS_BETWEEN_LOOKS
 
     def goes_on(self) -> bool:
-        return self._agent.steps < self.end and self._signals.received is None
+        return self._activity.count < self.end and self._signals.received is None
 
     @property
     def steps_until_due(self) -> int:
-        """How many steps may pass before `note` must be called."""
-        return self._due_at - self._agent.steps
+        """How far the count may move before `note` must be called."""
+        return self._due_at - self._activity.count
 
     def is_impatient(self) -> bool:
         """Whether `note` should be called now, for a signal, the progress bar or a timed checkpoint."""
@@ -141,93 +162,109 @@ class Run:
 
     def note(
         self,
-        episodes: Iterable[Episode],
+        episodes: Iterable[Episode] = (),
         totals: Iterable[Total] = (),
         lending: Callable[[], contextlib.AbstractContextManager[None]] = contextlib.nullcontext,
     ) -> None:
         """Takes in what some steps brought, and does what has fallen due. Users' code runs inside `lending()`."""
         self._episodes.extend(episodes)
         self._means.add(totals)
-        steps, options = self._agent.steps, self._options
-        if steps < self._due_at and time.monotonic() <= self._look_at:
+        count = self._activity.count
+        if count < self._due_at and time.monotonic() <= self._look_at:
             return
-        before, self._seen = self._seen, steps
+        options = self._options
+        before = self._noted_count
+        self._noted_count = count
 
-        def due(period: int | None) -> bool:
-            return period is not None and steps // period > before // period
+        def is_due(period: int | None) -> bool:
+            return period is not None and count // period > before // period
 
-        last = steps >= self.end
-        if last or due(options.log_every) or due(self._eval_every):
-            evaluated = self._eval_every is not None and (last or due(self._eval_every))
-            with lending() if evaluated or options.callbacks else contextlib.nullcontext():
-                self._log(evaluated=evaluated)
-            self._count_from_here()
-        self._progress.move(self._agent.steps)
-        if self._folder is not None:
-            overdue = time.monotonic() - self._saved_at > _SECONDS_BETWEEN_CHECKPOINTS
-            if overdue if options.checkpoint_every is None else due(options.checkpoint_every):
-                self._save()
-        self._look_at = time.monotonic() + _SECONDS_BETWEEN_LOOKS
+        is_last = count >= self.end
+        if is_last or is_due(options.log_every) or is_due(self._eval_every):
+            evaluates = self._eval_every is not None and (is_last or is_due(self._eval_every))
+            with lending() if evaluates or options.callbacks else contextlib.nullcontext():
+                self._log(evaluates=evaluates, printed=is_last or is_due(self._activity.print_every))
+            self._begin_stretch()
+        self._progress.move(self._activity.count)
+        is_overdue = time.monotonic() - self._saved_at > _SECONDS_BETWEEN_CHECKPOINTS
+        if is_overdue if options.checkpoint_every is None else is_due(options.checkpoint_every):
+            self._save()
         self._plan()
 
     def _take_metrics(self) -> list[Total]:
         return [total for _, each in self._agent.registry.with_learner() for total in each.metrics.drain()]
 
-    def _log(self, *, evaluated: bool) -> None:
-        agent = self._agent
+    def _check_optimizers(self) -> None:
+        for optimizer in self._agent.registry.all_optimizers().values():
+            optimizer.check()
+
+    def _log(self, *, evaluates: bool, printed: bool) -> None:
         self._means.add(self._take_metrics())
-        row = {"steps": agent.steps, "updates": agent.updates, **_about("train", self._episodes), "loss": math.nan}
-        means = Means(self._means.drain()).result()
-        row |= means | agent.policy.metrics(agent.steps)
-        row |= agent.registry.learning_rates(agent.steps) | {"skipped_updates": self._skipped_updates(means)}
-        row["steps_per_second"] = (agent.steps - self._logged) / max(time.monotonic() - self._logged_at, 1e-9)
+        row = self._activity.row(Means(self._means.drain()).result(), self._episodes)
         added: Row = {}
         try:
-            if evaluated:
+            if evaluates:
                 row |= self._evaluate()
             for callback in self._options.callbacks:
-                call_back(callback, agent, row, added)
+                _call_back(callback, self._agent, row, added)
         finally:
             self.history.append(row | added)
-            self._progress.log(self.history[-1], [*added, *(f"info/{key}" for key in self._options.log_info)])
+            own_keys = [*added, *(f"info/{key}" for key in self._options.log_info)]
+            self._progress.log(self.history[-1], own_keys, printed=printed)
             if self._folder is not None:
                 self._folder.log(self.history)
 
-    def _skipped_updates(self, means: Row) -> int:
-        """Many fast envs reach a log point every few steps, so the optimizers are not asked at each of them.
-
-        A skipped step shows as a metric that is not finite.
-        """
-        is_recent = self._checked_at is not None and 0 <= self._agent.updates - self._checked_at < IDLE_UPDATES
-        if not is_recent or not math.isfinite(sum(means.values())) or self._agent.steps >= self.end:
-            self._checked_at, self._skipped = self._agent.updates, self._agent.registry.check_optimizers()
-        return self._skipped
-
     def _evaluate(self) -> Row:
         agent, options = self._agent, self._options
-        assert options.eval_env is not None
-        mode = options.autoreset_mode if is_vector(options.eval_env) else None
-        mode = None if hasattr(options.eval_env.unwrapped, "autoreset_mode") else mode
-        result = evaluate(agent, options.eval_env, options.eval_episodes, seed=agent.seed + 1, autoreset_mode=mode)
-        if self._folder is not None and result.mean_return > self._best:
+        env = options.eval_env
+        assert env is not None
+        needs_mode = is_vector(env) and not hasattr(env.unwrapped, "autoreset_mode")
+        mode = options.autoreset_mode if needs_mode else None
+        result = evaluate(agent, env, options.eval_episodes, seed=agent.seed + 1, autoreset_mode=mode)
+        if self._folder is not None and result.mean_return > self._best_return and self._is_sound():
             _file.save(agent.registry, self._folder.best, memory=False, run={"eval/return": result.mean_return})
-            self._best = result.mean_return
+            self._best_return = result.mean_return
         return metrics_of(result)
 
-    def _save(self) -> None:
-        if self._folder is not None and (self._agent.steps != self._saved or not self._folder.latest.exists()):
+    def _is_sound(self) -> bool:
+        """Whether the agent may replace a checkpoint. If not, it warns."""
+        if self._agent.registry.has_finite_weights():
+            return True
+        warnings.warn(
+            "No checkpoint was written, because the agent's weights are not finite. Those in run_dir are untouched: "
+            "build a new agent, and resume from there.",
+            stacklevel=2,
+        )
+        return False
+
+    def _save(self, *, even_if_saved: bool = False) -> None:
+        activity = self._activity
+        if self._folder is None:
+            return
+        if activity.count == self._saved_count and self._folder.latest.exists() and not even_if_saved:
+            return
+        self._saved_at = time.monotonic()
+        if self._is_sound():
             self._means.add(self._take_metrics())
-            run = {"history": self.history, "episodes": list(self._episodes), "means": self._means.totals()}
+            run = {
+                "activity": activity.name,
+                "data": activity.data_checksum,
+                "state": activity.snapshot(),
+                "history": self.history,
+                "episodes": list(self._episodes),
+                "means": self._means.totals(),
+            }
             _file.save(self._agent.registry, self._folder.latest, memory=True, run=run)
-            self._saved, self._saved_at = self._agent.steps, time.monotonic()
+            self._saved_count = activity.count
+            self._saved_at = time.monotonic()
 
     def _save_despite(self, error: BaseException) -> None:
         """Saves a sound agent on the error's way out. If it cannot, it says so in a note on the error."""
-        if self._folder is None or self._agent.steps in (0, self._saved):
+        if self._folder is None or self._activity.count in (0, self._saved_count):
             return
         if left_half_done(error):
             error.add_note("No checkpoint was written, because this error may have left the agent half changed.")
-        elif not _folder.has_finite_weights(self._agent):
+        elif not self._agent.registry.has_finite_weights():
             error.add_note("No checkpoint was written, because the agent's weights are not finite.")
         else:
             try:
@@ -235,34 +272,14 @@ class Run:
             except Exception as failure:
                 error.add_note(f"No checkpoint could be written: {failure}")
 
-    def _load(self, run: dict[str, Any]) -> None:
-        # One NaN object, so that equal histories compare as equal.
-        self.history = [{key: x if x == x else math.nan for key, x in row.items()} for row in run["history"]]
-        self._episodes.extend(Episode(*episode) for episode in run.get("episodes", ()))
-        self._means = Means(run.get("means", ()))
 
-
-def call_back(callback: Callback, agent: Any, row: Row, added: Row) -> None:
-    """Keeps the keys that the callback adds. What it does to the others is its own affair."""
-    shown = row | added
+def _call_back(callback: Callback, agent: Any, row: Row, added: Row) -> None:
+    """Calls a callback, and keeps in `added` the keys that it adds. What it does to the others is its own affair."""
+    metrics = row | added
     try:
-        callback(agent, shown)
+        callback(agent, metrics)
     finally:
-        added |= {str(key): _plain(value) for key, value in shown.items() if key not in row}
-
-
-def _about(prefix: str, episodes: Sequence[Episode]) -> Row:
-    def mean(values: list[Any]) -> float:
-        known = [value for value in values if value is not None]
-        return sum(known) / len(known) if known else math.nan
-
-    row = {
-        f"{prefix}/return": mean([episode.total for episode in episodes]),
-        f"{prefix}/length": mean([episode.length for episode in episodes]),
-    }
-    if any(episode.success is not None for episode in episodes):
-        row[f"{prefix}/success"] = mean([bool(episode.success) for episode in episodes])
-    return row
+        added |= {str(key): _plain(value) for key, value in metrics.items() if key not in row}
 
 
 def _plain(value: Any) -> Any:

@@ -7,7 +7,8 @@ from gymnasium import spaces
 
 from rlphase.buffers._priorities import Priorities
 from rlphase.inputs._normalizer import Moments
-from rlphase.inputs._preprocessor import Preprocessor, Spec
+from rlphase.inputs._preprocessor import Preprocessor
+from rlphase.inputs._spec import Spec
 from rlphase.parts import ReplayBuffer, Transitions
 from tests.kit import TWO, StepCounter, identical
 
@@ -93,7 +94,7 @@ def test_stacks_and_sequences_match_the_episodes_that_were_played(seed):
         stacks[chain[-1]] = [*stacks[chain[-2]][1:], chain[-1]]
         fresh[stream] = generator.random() < 0.2
     drawn = draw(memory)
-    for frames, resets, acted, bootstrap in zip(drawn.observations[0], *drawn.time[:3]):
+    for frames, resets, acted, bootstrap in zip(drawn.observations[0], *drawn.windows[:3]):
         assert frames.tolist() == [stacks[frames[0, -1] + time] for time in range(6)]
         assert np.array_equal(resets, frames[:, 1] == 0)
         assert np.array_equal(acted, ~resets[2:5])

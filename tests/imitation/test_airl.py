@@ -8,7 +8,7 @@ from gymnasium.vector import AutoresetMode
 
 import rlphase
 from rlphase import Demonstrations
-from rlphase.envs._transitions import Steps
+from rlphase.imitation._steps import Steps
 from rlphase.optimizers import Adam
 from tests.kit import Counting, Wander, env_for, layers, small
 

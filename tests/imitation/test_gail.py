@@ -10,9 +10,8 @@ import rlphase
 from rlphase import Demonstrations
 from rlphase._defaults import Defaults
 from rlphase.envs._checks import step_limit
-from rlphase.envs._transitions import Steps
 from rlphase.imitation._adversarial import AbsorbingState
-from rlphase.imitation._past_steps import PastSteps
+from rlphase.imitation._steps import PastSteps, Steps
 from rlphase.inputs._normalizer import Normalizer
 from rlphase.inputs._preprocessor import Preprocessor
 from rlphase.optimizers import Adam
@@ -145,7 +144,7 @@ def test_an_expert_who_leaves_and_one_who_stays_are_both_imitated(action, length
 def test_a_tuple_for_each_step_is_a_row_of_a_box():
     rows = [(0.0, 1.0, 2.0), (10.0, 11.0, 12.0), (20.0, 21.0, 22.0)]
     agent = small("GAIL", learner=small("PPO", torso=plain), shown=Demonstrations.from_arrays([rows], [[0, 1]]))
-    assert agent._expert._seen[0].tolist() == list(map(list, rows))
+    assert agent._expert._observations[0].tolist() == list(map(list, rows))
 
 
 @pytest.mark.parametrize("vector", [gym.vector.SyncVectorEnv, gym.vector.AsyncVectorEnv])
@@ -170,7 +169,7 @@ def test_bytes_are_standardised_unless_they_are_an_image():
 )
 def test_unknown_endings_are_neither_sought_nor_avoided(expert_rates, own_rate, logit):
     absorbing = AbsorbingState(1e-4)
-    absorbing.judge(expert_rates, own_rate, usual_logit=lambda: -3.0)
+    absorbing.update(expert_rates, own_rate, usual_logit=lambda: -3.0)
     assert absorbing.logit == pytest.approx(logit)
 
 
