@@ -15,16 +15,6 @@ import keras
 import tensorflow as tf
 
 from rlphase._checks import import_extra
-from rlphase._tf_internals import (  # noqa: F401
-    ConcreteFunction,
-    Function,
-    direct_call,
-    inside_xla,
-    stored,
-    value_of,
-    variable_reader,
-    with_autograph,
-)
 
 KERAS_3 = not keras.__version__.startswith("2.")
 

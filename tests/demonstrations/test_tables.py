@@ -74,6 +74,7 @@ HARMLESS = {
 
 
 @pytest.mark.parametrize("change", HARMLESS)
+@pytest.mark.lowest
 def test_how_a_table_was_saved_makes_no_difference(change, saved):
     assert contents(Demonstrations.load(saved(HARMLESS[change]))) == EXPECTED
 
@@ -210,7 +211,6 @@ def test_an_empty_column_says_nothing(saved):
     assert [episode.terminated for episode in demos] == [None, None]
 
 
-@pytest.mark.lowest
 def test_parquet_types(tmp_path):
     images = np.arange(18, dtype=np.uint8).reshape(3, 2, 3)
     columns = {
@@ -226,6 +226,7 @@ def test_parquet_types(tmp_path):
     assert episode.actions.tolist() == [[1, 2], [3, 4]]
 
 
+@pytest.mark.lowest
 def test_parquet_with_a_list_in_each_cell(tmp_path):
     columns = {"episode": [7, 7, 3], "observation": [[0.5, -1], [1.5, -2], [10.5, -3]], "action": [0, 1, 1]}
     parquet.write_table(arrow.table(columns | {"reward": [1, 2, 4], "terminated": [0, 1, 0]}), tmp_path / "log")

@@ -41,8 +41,10 @@ CASES |= {
 def one_update_in_four_steps(name, env, torso, settings):
     settings = {"train_every": 4, "batch_size": 4, **settings}
     if name in IMITATORS:
-        return small(name, env, torso=torso, settings=settings, learner=one_update_in_four_steps("DQN", env, list, {}))
-    return small(name, env, torso=torso, settings=settings if name in ROUNDS else {"warmup_steps": 4, **settings})
+        return small(name, env, torso=torso, settings=settings, learner=one_update_in_four_steps("PPO", env, list, {}))
+    if name not in ROUNDS:
+        settings |= {"warmup_steps": 2, "train_every": 2}
+    return small(name, env, torso=torso, settings=settings)
 
 
 @pytest.mark.parametrize("policy", ["mixed_float16", "mixed_bfloat16", "float64"])
