@@ -266,6 +266,8 @@ def _trace(network: Network, inputs: Any, phase: PhaseContext) -> list[tuple[Any
 
     def record(layer: Any, outputs: Any) -> None:
         leaves = [leaf for leaf in tf.nest.flatten(outputs) if hasattr(leaf, "numpy")]
+        # NumPy 1 cannot compare bfloat16.
+        leaves = [tf.cast(leaf, tf.float32) if leaf.dtype == tf.bfloat16 else leaf for leaf in leaves]
         seen.extend((layer, leaf.numpy()) for leaf in leaves if leaf.shape[:1] == [ROWS])
 
     with _scope.observed(record):

@@ -141,7 +141,7 @@ class Cells:
         by_name = dict(zip(table.names, table.columns))
         columns = {name: _trimmed(by_name[name].combine_chunks()) for name in used}
         filled = np.any([_numpy(column.is_valid()) for column in columns.values()], axis=0)
-        self._columns = {name: column.filter(filled) for name, column in columns.items()}
+        self._columns = {name: column.filter(arrow().array(filled)) for name, column in columns.items()}
         self._decimal = decimal or _decimal_mark(list(self._columns.values()), table)
         self._parsed: dict[str, tuple[np.ndarray, np.ndarray]] = {}
         self.row_numbers = table.row_numbers[filled]
