@@ -305,9 +305,22 @@ def calls_in(model: Any) -> list[Call]:
     """The calls of a Functional model, in an order in which each comes after those that make its inputs."""
     levels = model._nodes_by_depth
     nodes = [node for depth in sorted(levels, reverse=True) for node in levels[depth] if not node.is_input]
-    if _keras_compat.KERAS_3:
-        return [Call(node.operation, node.arguments.args, node.arguments.kwargs, node.outputs) for node in nodes]
-    return [Call(node.layer, node.call_args, node.call_kwargs, tf.nest.flatten(node.outputs)) for node in nodes]
+    if not _keras_compat.KERAS_3:
+        return [Call(node.layer, node.call_args, node.call_kwargs, tf.nest.flatten(node.outputs)) for node in nodes]
+    # Before 3.16, Keras adds the masks that it passes on to a layer's arguments, and their operations to the model.
+    needed = set(map(id, model.outputs))
+    calls = []
+    for node in reversed(nodes):
+        if needed & set(map(id, node.outputs)):
+            passed_on = {id(getattr(tensor, "_keras_mask", None)) for tensor in node.input_tensors} | {id(None)}
+            kwargs = {
+                key: value
+                for key, value in node.arguments.kwargs.items()
+                if not (key.endswith("mask") and passed_on.issuperset(map(id, tf.nest.flatten(value))))
+            }
+            needed |= set(map(id, tf.nest.flatten([node.arguments.args, kwargs])))
+            calls.append(Call(node.operation, node.arguments.args, kwargs, node.outputs))
+    return calls[::-1]
 
 
 # Reading the arguments back from optimizers, with their settings as they are now.

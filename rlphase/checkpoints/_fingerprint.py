@@ -22,6 +22,7 @@ from rlphase.networks._blocks import NoisyDense
 from rlphase.networks._convolutional import CentredPixels, NatureCNN, PixelScale
 from rlphase.networks._network import Network
 
+KERAS_MAJOR = 3 if _keras_compat.KERAS_3 else 2
 _ONLY_FOR_TRAINING_OR_SPEED = (
     *("name", "trainable", "dtype", "input_length"),
     *("dropout", "recurrent_dropout", "momentum", "sigma", "power_iterations", "unit_forget_bias", "synchronized"),
@@ -38,16 +39,31 @@ _SYNONYMS = {
 # Listing.
 
 
-def layer_settings(network: Network) -> list[_format.Layer]:
+def layer_settings(network: Network, keras_major: int = KERAS_MAJOR) -> list[_format.Layer]:
     """An entry for each layer that has such settings. Of a user's own layer, only an `activation` can be seen."""
     found: list[_format.Layer] = []
-    for layer in (network, *_keras_compat.sublayers(network)):
+    for layer in _layers_in(network, keras_major):
         with contextlib.suppress(Exception):  # A layer that cannot tell its settings must not stop a save.
             if is_functional(layer):
                 found += _wiring(layer)
             elif (settings := _settings(layer)) is not None:
                 found.append({"kind": _kind(layer), "settings": _as_json(settings), "rank": _input_rank(layer)})
     return found
+
+
+def _layers_in(network: Network, keras_major: int) -> list[Any]:
+    """Depth first, in the order of the files of one major version of Keras: below the top, 3 has siblings backwards."""
+    found: dict[int, Any] = {}
+
+    def visit(layer: Any) -> None:
+        if id(layer) not in found:
+            found[id(layer)] = layer
+            children = list(layer._flatten_layers(include_self=False, recursive=False))
+            for child in children if layer is network or keras_major == 2 else reversed(children):
+                visit(child)
+
+    visit(network)
+    return list(found.values())
 
 
 def _kind(layer: Any) -> str:
@@ -141,23 +157,28 @@ def _as_json(settings: dict[str, Any]) -> dict[str, Any]:
 # Comparing.
 
 
-def first_difference(
-    saved: list[_format.Layer], own: list[_format.Layer], *, same_major_keras: bool
-) -> tuple[str | None, str | None] | None:
+def first_difference(saved: list[_format.Layer], keras_major: int, network: Network) -> tuple[Any, Any] | None:
     """The first layer that differs between a file and a network, as each has it; or None if they agree."""
-    if not same_major_keras:  # Keras 2 and 3 nest their layers differently, so only the activations line up.
+    own = layer_settings(network, keras_major)
+    if keras_major != KERAS_MAJOR:  # The stock layers of Keras 2 and 3 have other parts, so only activations line up.
         saved = _activations(saved)
         own = _activations(own)
+    elif any(map(_makes_masks, own)) and any("NotEqual" in x["kind"] and "unnamed" in x["settings"] for x in saved):
+        # Format 2 may have the operations that make masks among its calls, and nothing tells them from the others.
+        saved, own = ([layer for layer in side if not layer["kind"].startswith("wiring")] for side in (saved, own))
     for theirs, ours in itertools.zip_longest(saved, own):
         if theirs is None or ours is None or _usual_kind(theirs) != _usual_kind(ours):
-            return theirs and _shown(theirs["kind"], theirs["settings"]), ours and _shown(
-                ours["kind"], ours["settings"]
-            )
+            in_file, in_agent = (each and _shown(each["kind"], each["settings"]) for each in (theirs, ours))
+            return in_file, in_agent
         both = [_meanings(_named(each["settings"], ours["settings"]), ours["rank"]) for each in (theirs, ours)]
         if keys := [key for key in both[1] if key in both[0] and not _same(both[0][key], both[1][key])]:
             in_file, in_agent = (_shown(ours["kind"], {key: each[key] for key in keys}) for each in both)
             return in_file, in_agent
     return None
+
+
+def _makes_masks(layer: _format.Layer) -> bool:
+    return layer["kind"] == "Masking" or bool(layer["settings"].get("mask_zero"))
 
 
 def _activations(layers: list[_format.Layer]) -> list[_format.Layer]:
@@ -178,7 +199,8 @@ def _named(settings: dict[str, Any], own: dict[str, Any]) -> dict[str, Any]:
     if "unnamed" not in settings:
         return settings
     names = sorted(own.keys() - {"inputs"})
-    inputs, rest = settings["unnamed"][: len(own["inputs"])], settings["unnamed"][len(own["inputs"]) :]
+    inputs = settings["unnamed"][: len(own["inputs"])]
+    rest = settings["unnamed"][len(inputs) :]
     if len(rest) == len(names):
         return {"inputs": inputs, **dict(zip(names, rest))}
     # The call has further inputs, or this Keras has other settings than the file's.

@@ -93,7 +93,7 @@ def _kind_of_networks(registry: Registry) -> dict[str, Any]:
 
 def _restore_all(registry: Registry, spec: Spec, checkpoint: _format.Checkpoint) -> None:
     """Checks all of a checkpoint against an agent, and only then changes the agent."""
-    check_same(checkpoint["identity"], registry.all_identity(), _SAME_AGENT)
+    _check_identity(checkpoint["identity"], registry.all_identity(), checkpoint)
     saved = dict(checkpoint["variables"])
     variables = registry.all_variables()
     optimizers = registry.all_optimizers()
@@ -105,9 +105,8 @@ def _restore_all(registry: Registry, spec: Spec, checkpoint: _format.Checkpoint)
     check_same(_shapes(saved, without=optimizers), _shapes(variables, without=optimizers), _SAME_AGENT)
     check_same(_shapes(saved), _shapes(variables), _SAME_OPTIMIZER)
     if architecture is not None:
-        own = registry.architecture()
-        _check_layers(architecture, own)
-        check_same(architecture["optimizers"], own["optimizers"], _SAME_OPTIMIZER)
+        _check_layers(architecture, registry)
+        check_same(architecture["optimizers"], registry.architecture()["optimizers"], _SAME_OPTIMIZER)
     parts = registry.all_parts()
     check_parts(parts, checkpoint["parts"], spec)
     memory = checkpoint["memory"]
@@ -124,7 +123,7 @@ def _restore_all(registry: Registry, spec: Spec, checkpoint: _format.Checkpoint)
 def _restore_weights(registry: Registry, spec: Spec, checkpoint: _format.Checkpoint) -> None:
     """Takes the networks, the lone variables and the normalisers. The file may hold more of them."""
     identity = _kind_of_networks(registry)
-    check_same({key: checkpoint["identity"].get(key) for key in identity}, identity, _SAME_AGENT)
+    _check_identity({key: checkpoint["identity"].get(key) for key in identity}, identity, checkpoint)
     optimizers = registry.all_optimizers()
     variables = {name: group for name, group in registry.all_variables().items() if name not in optimizers}
     saved = {name: checkpoint["variables"][name] for name in variables if name in checkpoint["variables"]}
@@ -142,7 +141,7 @@ def _restore_weights(registry: Registry, spec: Spec, checkpoint: _format.Checkpo
             parts[prefix + "buffer"] = buffer
     check_same(_shapes(saved), _shapes(variables), _SAME_AGENT)
     if checkpoint["architecture"] is not None:
-        _check_layers(checkpoint["architecture"], registry.architecture())
+        _check_layers(checkpoint["architecture"], registry)
     check_parts(parts, checkpoint["parts"], spec)
     with uninterrupted:
         _load(parts, checkpoint["parts"], None, None)
@@ -201,11 +200,19 @@ def _shapes(groups: Mapping[str, list[Any]], without: Container[str] = ()) -> di
     }
 
 
-def _check_layers(saved: _format.Architecture, own: _format.Architecture) -> None:
-    for name, layers in own["layers"].items():
-        if difference := first_difference(
-            saved["layers"][name], layers, same_major_keras=saved["keras"] == own["keras"]
-        ):
+def _check_identity(saved: dict[str, Any], own: dict[str, Any], checkpoint: _format.Checkpoint) -> None:
+    """The order of the layers depends on Keras. Where a file has an architecture, `_check_layers` sees to it."""
+
+    def unordered(identity: dict[str, Any]) -> dict[str, Any]:
+        return {key: sorted(x) if x and key.endswith(" layers") else x for key, x in identity.items()}
+
+    if checkpoint["architecture"] is None or unordered(saved) != unordered(own):
+        check_same(saved, own, _SAME_AGENT)
+
+
+def _check_layers(saved: _format.Architecture, registry: Registry) -> None:
+    for name, network in registry.all_networks().items():
+        if difference := first_difference(saved["layers"][name], saved["keras"], network):
             raise mismatch(f"a layer of the {name} network", *difference, _SAME_AGENT)
 
 

@@ -327,7 +327,7 @@ def own_agent(env):
 
 @dataclasses.dataclass(frozen=True)
 class Case:
-    """`build` takes an env of `world`. `keywords` are what `rlphase.load` needs beside the file."""
+    """`build` takes an env of `world`. `keywords` are what `rlphase.load` needs apart from the file."""
 
     world: tuple
     build: Callable
@@ -432,18 +432,10 @@ CASES |= {
 CASES |= {"layer_norms": STOCK_LAYERS["layer_norms"], "default_dqn_keras_2": CASES["default_dqn"]}
 RUN = case("DQN", (), {"prioritized": True})
 
-# This file is refused under Keras 3.
-OTHER_ORDER = {"default_dqn_keras_2"}
-
 
 def marked(names):
     def marks(name):
-        refused = functools.partial(pytest.mark.xfail, raises=ValueError, strict=True)
-        if KERAS < (3, 0):
-            return [] if name.endswith("keras_2") else [pytest.mark.skip(reason="Keras 3 wrote it")]
-        if name in OTHER_ORDER:
-            return [refused(reason="An MLP's layers are listed in another order under Keras 2")]
-        return []
+        return [pytest.mark.skip(reason="Keras 3 wrote it")] if KERAS < (3, 0) and not name.endswith("keras_2") else []
 
     return [pytest.param(name, marks=marks(name)) for name in names]
 
