@@ -139,3 +139,9 @@ def test_targets_agree_with_online_after_a_sync_statistics_included(network):
             agreement.append(agree())
     assert agreement == [False, True]
     assert agent.networks["target"].non_trainable_weights[0].numpy().min() > 5
+
+
+@pytest.mark.parametrize("rate", [0.0, 0.5])
+def test_a_shared_torso_is_noisy_only_if_it_has_dropout(rate, recwarn):
+    small("PPO", torso=None, shared_torso=lambda: [layers.Dense(8), layers.Dropout(rate)])
+    assert any("Dropout and noise in the actor" in str(each.message) for each in recwarn) == bool(rate)

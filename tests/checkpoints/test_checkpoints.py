@@ -1,3 +1,4 @@
+import contextlib
 import copy
 import errno
 import os
@@ -14,7 +15,8 @@ from gymnasium import spaces
 import rlphase
 from rlphase import _keras_compat
 from rlphase._storage import _archive
-from rlphase.checkpoints import _file
+from rlphase.building import _form_search
+from rlphase.checkpoints import _file, _migrations
 from rlphase.networks import MLP
 from rlphase.optimizers import Adam, Clip
 from tests.kit import (
@@ -27,11 +29,13 @@ from tests.kit import (
     agent_values,
     env_for,
     identical,
+    keras_3_only,
     layers,
     python,
     recurrent,
     small,
 )
+from tests.networks.models import PAIR_KINDS
 
 pytestmark = pytest.mark.filterwarnings("ignore:Dropout and noise in the actor")
 
@@ -253,6 +257,11 @@ def functional(combine):
     return keras.Model(inputs, combine(inputs, layers.Dense(3)(layers.Dense(3)(inputs))))
 
 
+def over(layer):
+    """The layer on inputs `[B, 3, 3]`, where no shape tells one axis from the other."""
+    return [layers.RepeatVector(3), layer, layers.Flatten()]
+
+
 class Own(layers.Dense):
     pass
 
@@ -265,6 +274,8 @@ class Own(layers.Dense):
         (lambda: layers.GRU(2), lambda: layers.GRU(2, recurrent_activation="relu"), "recurrent_activation"),
         (lambda: layers.Rescaling(2.0), lambda: layers.Rescaling(3.0), "scale=2.0.*scale=3.0"),
         (lambda: [layers.Dense(2), layers.ReLU()], lambda: [layers.Dense(2)], "ReLU"),
+        (lambda: over(layers.LayerNormalization(-1)), lambda: over(layers.LayerNormalization(1)), r"\[2\].*\[1\]"),
+        (lambda: layers.ELU(0.5), lambda: layers.ELU(), "0.5.*1.0"),
         (lambda: functional(lambda x, y: layers.Add()([x, y])), lambda: functional(lambda x, y: y), "wiring"),
     ],
 )
@@ -274,6 +285,121 @@ def test_layers_that_compute_another_function_are_refused(one, other, words, tmp
     for weights_only in (False, True):
         with pytest.raises(ValueError, match=f"a layer of the online network.*{words}"):
             agent.restore(tmp_path / "old", weights_only=weights_only)
+
+
+def operation(function):
+    return lambda: functional(lambda x, y: function(keras.ops.stack([x, y, x], axis=1)))
+
+
+@pytest.mark.parametrize(
+    ("one", "other"),
+    [
+        (lambda: over(layers.BatchNormalization(-1)), lambda: over(layers.BatchNormalization(2))),
+        (lambda: over(layers.Softmax([-1, -2])), lambda: over(layers.Softmax((1, 2)))),
+        (lambda: layers.Dense(2, "swish"), lambda: layers.Dense(2, tf.nn.silu)),
+        (lambda: layers.Rescaling(2), lambda: layers.Rescaling([2.0, 2.0, 2.0])),
+        pytest.param(
+            operation(lambda x: keras.ops.divide(keras.ops.mean(x, -1), 2)),
+            operation(lambda x: keras.ops.mean(x, [2]) / 2.0),
+            marks=keras_3_only,
+        ),
+    ],
+)
+def test_another_spelling_of_a_setting_is_no_other_function(one, other, tmp_path):
+    (first := small("DQN", torso=one)).save(tmp_path / "old")
+    (second := small("DQN", torso=other, seed=1)).restore(tmp_path / "old")
+    values, again = (each.predict([[1.0, 2.0, 4.0]], phase=rlphase.EVAL)[0]["q_values"] for each in (first, second))
+    assert again == pytest.approx(values)
+
+
+def rewrite(path, change, version=_migrations.VERSION):
+    content = _file.read(path)
+    change(content)
+    _archive.write(path, "checkpoint", version, content)
+
+
+@keras_3_only
+@pytest.mark.parametrize(
+    ("settings", "fits"), [([-1, False], True), ([1, False], False), ([2, "a later setting", False], True)]
+)
+def test_the_unnamed_settings_of_an_operation_in_format_2_are_compared(settings, fits, tmp_path):
+    def as_format_2(content):
+        wiring = [["Stack", "#0", "#2", "#0", 1], ["Mean", "#3", *settings]]
+        for entries in content["architecture"]["layers"].values():
+            entries[:2] = [{"kind": "Functional", "settings": {"wiring": wiring}}]
+
+    (agent := small("DQN", torso=operation(lambda x: keras.ops.mean(x, 2)))).save(tmp_path / "old")
+    rewrite(tmp_path / "old", as_format_2, version=2)
+    with contextlib.nullcontext() if fits else pytest.raises(ValueError, match=r"Mean\(axis=\[1\]\).*axis=\[2\]"):
+        agent.restore(tmp_path / "old")
+
+
+@keras_3_only
+def test_the_masks_that_keras_passes_on_are_no_part_of_a_model(tmp_path):
+    def torso():
+        ids = keras.Input((2,), dtype="int32")
+        return keras.Model(ids, layers.GlobalAveragePooling1D()(layers.Embedding(3, 2, mask_zero=True)(ids)))
+
+    def as_under_keras_3_15(content):
+        wiring = [["NotEqual", "#0", 0], ["GlobalAveragePooling1D", "#1", "#2"]]
+        for entries in content["architecture"]["layers"].values():
+            entries.insert(0, {"kind": "Functional", "settings": {"wiring": wiring}})
+
+    (agent := small("DQN", Wander(spaces.MultiDiscrete([3, 3])), torso=torso)).save(tmp_path / "old")
+    rewrite(tmp_path / "old", as_under_keras_3_15, version=2)
+    assert identical(agent_values(rlphase.load(tmp_path / "old")), agent_values(agent))
+
+
+@keras_3_only
+def test_the_slots_of_an_optimizer_may_come_in_the_order_of_either_keras(tmp_path):
+    def build():
+        return plain(optimizer=keras.optimizers.SGD(use_ema=True, gradient_accumulation_steps=2))
+
+    averages = [np.full(shape, index, np.float32) for index, shape in enumerate([(3, 2), (2,), (2, 3), (3,)])]
+    sums = [each + 10 for each in averages]
+    build().save(tmp_path / "old")
+    for slots in ([*averages, *sums], [slot for pair in zip(averages, sums) for slot in pair]):
+
+        def put_in(content, slots=slots):
+            content["variables"]["optimizer"][-8:] = slots
+
+        rewrite(tmp_path / "old", put_in)
+        (agent := build()).restore(tmp_path / "old")
+        restored = agent.registry.all_variables()["optimizer"]
+        assert [slot.numpy().max() for slot in restored if "average" in slot.name] == [0, 1, 2, 3]
+        assert [slot.numpy().max() for slot in restored if "accumulator" in slot.name] == [10, 11, 12, 13]
+
+
+def test_load_and_restore_take_the_form_from_the_file_and_not_from_the_search(tmp_path, monkeypatch):
+    def critic():
+        first, second = keras.Input((3,)), keras.Input((3,))
+        return keras.Model([first, second], layers.Dense(2)(layers.Concatenate()([first, second])))
+
+    def build():
+        env = Wander(VECTOR, spaces.Box(-1.0, 1.0, (3,)))
+        return small("TD3", env, torso=None, actor_torso=lambda: MLP(()), critic_torso=critic)
+
+    def q_values(agent):
+        return agent.predict([[1.0, 2.0, 4.0]], phase=rlphase.EVAL)[0]["q_values"]
+
+    (agent := build()).save(tmp_path / "old")
+    monkeypatch.setattr(_form_search, "_declared_keys", lambda model, examples: examples.second_input and (1, 0))
+    restored, tuned = build(), build()
+    assert q_values(restored) != q_values(agent)
+    restored.restore(tmp_path / "old")
+    tuned.restore(tmp_path / "old", weights_only=True)
+    assert q_values(agent) == q_values(restored) == q_values(tuned) == q_values(rlphase.load(tmp_path / "old"))
+
+
+def test_a_torso_that_cannot_run_on_the_saved_form_keeps_its_own(tmp_path):
+    def build(kind, seed):
+        torsos = {"actor_torso": lambda: MLP(()), "critic_torso": lambda: PAIR_KINDS[kind](layers.Dense(2))}
+        return small("TD3", torso=None, seed=seed, **torsos)
+
+    (first := build("joined", 0)).save(tmp_path / "old")
+    (second := build("unpacking", 1)).restore(tmp_path / "old")
+    values, again = (each.predict(np.ones((1, 3)), phase=rlphase.EVAL)[0]["q_values"] for each in (first, second))
+    assert again == values
 
 
 def test_settings_of_training_may_differ(tmp_path):

@@ -17,6 +17,8 @@ from gymnasium import spaces
 import rlphase
 from rlphase import optimizers as o
 from rlphase._dtype_policy import global_policy, under_policy
+from rlphase.checkpoints._describe import Undescribable, describe
+from rlphase.checkpoints._rebuild import rebuild
 from rlphase.networks import MLP, NatureCNN, NestMap, NoisyDense
 from rlphase.schedules import Linear
 from tests.checkpoints import test_format_1
@@ -139,6 +141,21 @@ def test_composed_optimizers_schedules_and_phases_load(path):
     phases = rlphase.Phases(act=rlphase.PhaseContext(False, stochastic=True, fresh_noise=False))
     agent = small("DQN", optimizer=o.Plus(first, o.MultiStep(second, 1)), settings={"phases": phases, "epsilon": decay})
     assert assert_goes_on_as_it_would(agent, path).config.phases == phases
+
+
+def test_a_value_goes_to_json_and_back_by_itself():
+    optimizer = rebuild(json.loads(json.dumps(describe(o.Adam(Linear(0.1, 0.01, 20))))))
+    assert type(optimizer) is o.Adam and optimizer.learning_rate == Linear(0.1, 0.01, 20)
+    first, second = rebuild(json.loads(json.dumps(describe([layers.Dense(5, "tanh"), layers.ELU(0.5)]))))
+    assert (first.units, first.activation, second.alpha) == (5, keras.activations.tanh, 0.5)
+    with pytest.raises(Undescribable, match="Lambda"):
+        describe(layers.Lambda(tf.abs))
+
+
+def test_a_setting_that_this_keras_lacks_is_dropped_only_if_it_is_off():
+    assert rebuild(layer("Dense", units=2, later=False, another=None)).units == 2
+    with pytest.raises((TypeError, ValueError), match="later"):
+        rebuild(layer("Dense", units=2, later=True))
 
 
 def test_a_rate_that_was_assigned_is_the_one_that_loads(path):
