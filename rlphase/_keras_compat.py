@@ -232,11 +232,16 @@ def clear_dropout_masks(cell: Any) -> None:
         cell.reset_recurrent_dropout_mask()
 
 
+def unrolled(model: Any) -> contextlib.AbstractContextManager[None]:
+    """For the length of a block, the RNN layers of a model make no loop in the graph, and no cuDNN op."""
+    return without_cudnn(model, unroll=True)
+
+
 @contextlib.contextmanager
-def unrolled(model: Any) -> Iterator[None]:
-    """For the length of a block, the RNN layers of a model make no loop in the graph."""
+def without_cudnn(model: Any, **more_settings: bool) -> Iterator[None]:
+    """For the length of a block, the RNN layers of a model use only ops that a CPU can run."""
     rnns = [layer for layer in sublayers(model) if isinstance(layer, keras.layers.RNN)]
-    settings = {"unroll": True, "_could_use_gpu_kernel": False}
+    settings = {"use_cudnn": False, "_could_use_gpu_kernel": False, **more_settings}
     saved = [{name: vars(rnn)[name] for name in settings if name in vars(rnn)} for rnn in rnns]
     for rnn, own in zip(rnns, saved):
         vars(rnn).update({name: settings[name] for name in own})

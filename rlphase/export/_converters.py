@@ -51,7 +51,8 @@ def to_onnx(function: _tf_internals.Function, inputs: Sequence[tf.TensorSpec]) -
     """
     concrete = function.get_concrete_function(*inputs)
     with _quiet():
-        tf2onnx, runtime = import_extra("tf2onnx", "onnx"), import_extra("onnxruntime", "onnx")
+        tf2onnx = import_extra("tf2onnx", "onnx")
+        runtime = import_extra("onnxruntime", "onnx")
         with _logged_errors("tf2onnx") as log:
             try:
                 model, _ = tf2onnx.convert.from_function(function, inputs, _ONNX_OPSET, custom_rewriter=[_mend_ops])
@@ -67,7 +68,6 @@ def to_onnx(function: _tf_internals.Function, inputs: Sequence[tf.TensorSpec]) -
 
 def _mend_ops(graph: Any, nodes: list[Any]) -> list[Any]:
     """A rewriter for tf2onnx, for the ops of stock layers that it lacks or gets wrong."""
-
     utils = import_extra("tf2onnx.utils", "onnx")
 
     def op(kind: str, *inputs: str, **attributes: Any) -> str:
@@ -112,8 +112,10 @@ def _refusal(runtime: str, function: _tf_internals.ConcreteFunction, ops: Iterab
 @contextlib.contextmanager
 def _logged_errors(name: str) -> Iterator[io.StringIO]:
     """Collects the errors of a logger, in place of showing them."""
-    logger, text = logging.getLogger(name), io.StringIO()
-    handler, level, propagate = logging.StreamHandler(text), logger.level, logger.propagate
+    logger = logging.getLogger(name)
+    text = io.StringIO()
+    handler = logging.StreamHandler(text)
+    level, propagate = logger.level, logger.propagate
     logger.addHandler(handler)
     logger.setLevel(logging.ERROR)
     logger.propagate = False

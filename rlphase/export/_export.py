@@ -1,6 +1,7 @@
-"""Writes a policy for a runtime that has no rlphase, in place of an earlier export and of nothing else."""
+"""Writes a policy for a runtime that has no rlphase. It replaces an earlier export, and never any other file."""
 
 import contextlib
+import logging
 import os
 import tempfile
 import warnings
@@ -9,6 +10,7 @@ from pathlib import Path
 
 import tensorflow as tf
 
+from rlphase import _keras_compat
 from rlphase._storage._archive import PathLike, as_path, replacing
 from rlphase.acting._actor import Actor
 from rlphase.export import _saved_model
@@ -21,16 +23,31 @@ _MARKS = (b"TFL3", b"tf2onnx")
 
 
 def export(actor: Actor, path: PathLike, format: str) -> None:
-    if format == "saved_model":
-        if meant := _FORMAT_OF_SUFFIX.get(Path(path).suffix.lower()):
-            warnings.warn(
-                f"{str(path)!r} becomes a SavedModel's folder. For a file, pass format={meant!r}.", stacklevel=3
-            )
-        _export_folder(actor, path)
-    elif format in ("litert", "onnx"):
-        _export_file(actor, path, format)
-    else:
+    """The work of `Agent.export`."""
+    if format not in ("saved_model", "litert", "onnx"):
         raise ValueError(f'format must be "saved_model", "litert" or "onnx", got {format!r}.')
+    if format == "saved_model" and (meant := _FORMAT_OF_SUFFIX.get(Path(path).suffix.lower())):
+        warnings.warn(f"{str(path)!r} becomes a SavedModel's folder. For a file, pass format={meant!r}.", stacklevel=3)
+    # LiteRT has no ops for the loop of an RNN that runs over a window inside one observation.
+    portable_rnns = _keras_compat.unrolled if format == "litert" else _keras_compat.without_cudnn
+    with _keras_compat.lock, _root_logger_kept(), contextlib.ExitStack() as stack:
+        for network in actor.policy.acting_networks:
+            stack.enter_context(portable_rnns(network))
+        if format == "saved_model":
+            _export_folder(actor, path)
+        else:
+            _export_file(actor, path, format)
+
+
+@contextlib.contextmanager
+def _root_logger_kept() -> Iterator[None]:
+    """TensorFlow's logging gives the root logger a handler if it has none, which would void a later `basicConfig`."""
+    stand_in = logging.NullHandler()
+    logging.root.addHandler(stand_in)
+    try:
+        yield
+    finally:
+        logging.root.removeHandler(stand_in)
 
 
 def _is_url(path: PathLike) -> bool:
@@ -48,17 +65,17 @@ def _export_file(actor: Actor, path: PathLike, format: str) -> None:
             start = existing.read(16)
         if start and not start[4:].startswith(_MARKS):
             raise _in_the_way(file)
+    signature = Signature(actor, for_litert=format == "litert")
     if format == "litert":
-        signature = Signature(actor, for_litert=True)
         content = to_litert(signature.function.get_concrete_function(), actor.variables)
     else:
-        signature = Signature(actor)
         content = to_onnx(signature.function, signature.inputs)
     with replacing(file) as new:
         new.write(content)
 
 
 def _export_folder(actor: Actor, path: PathLike) -> None:
+    """Writes the SavedModel aside and then moves its files in, so that a failure to write spares an earlier one."""
     folder = as_path(path)
     if folder.is_file():
         raise NotADirectoryError(f"Cannot export to {str(path)!r}: it is a file. Choose a folder for a SavedModel.")
@@ -68,35 +85,16 @@ def _export_folder(actor: Actor, path: PathLike) -> None:
             return
         folder.parent.mkdir(parents=True, exist_ok=True)
         # Files can be renamed only within one file system, and a folder may be the root of another.
-        with tempfile.TemporaryDirectory(prefix=".export-", dir=folder if folder.is_dir() else folder.parent) as work:
-            new, old = Path(work, "new"), Path(work, "old")
-            _saved_model.save(actor, str(new))
-            if folder.is_dir():
-                _swap(folder, new, old)
-            else:
-                new.rename(folder)
-
-
-def _swap(folder: Path, new: Path, old: Path) -> None:
-    """Moves the export in `folder` to `old`, and the one in `new` to `folder`; or, after any error, neither."""
-    leaving, coming = _saved_model.exported_files(folder), _saved_model.exported_files(new)
-    for name in coming:
-        if name not in leaving and (folder / name).exists():
-            raise _in_the_way(folder / name)
-    # The graph leaves first and comes last, so that it never lies beside another export's weights.
-    moves = [(folder / name, old / name) for name in leaving]
-    moves += [(new / name, folder / name) for name in reversed(coming)]
-    with contextlib.ExitStack() as undo:
-        for source, target in moves:
-            target.parent.mkdir(parents=True, exist_ok=True)
-            undo.callback(_move_back, source, target)
-            os.replace(source, target)
-        undo.pop_all()
-
-
-def _move_back(source: Path, target: Path) -> None:
-    if not source.exists():
-        os.replace(target, source)
+        with tempfile.TemporaryDirectory(prefix=".export-", dir=folder if folder.is_dir() else folder.parent) as new:
+            _saved_model.save(actor, new)
+            files = [file for file in Path(new).rglob("*") if file.is_file()]
+            files.sort(key=lambda file: file.name == _saved_model.GRAPH)  # Last, since it marks a model as whole.
+            targets = [folder / file.relative_to(new) for file in files]
+            if foreign := set(filter(Path.exists, targets)) - _saved_model.exported_files(folder):
+                raise _in_the_way(min(foreign))
+            for file, target in zip(files, targets):
+                target.parent.mkdir(parents=True, exist_ok=True)
+                os.replace(file, target)
 
 
 def _in_the_way(file: Path) -> FileExistsError:
@@ -109,7 +107,8 @@ def _in_the_way(file: Path) -> FileExistsError:
 @contextlib.contextmanager
 def _explained(path: PathLike) -> Iterator[None]:
     """Adds the fix to the errors of the file system."""
-    failure, fix = f"Cannot export to {str(path)!r}", "Choose a folder that can be written and has room."
+    failure = f"Cannot export to {str(path)!r}"
+    fix = "Choose a folder that can be written and has room."
     try:
         yield
     except tf.errors.OpError as error:

@@ -14,7 +14,7 @@ from rlphase.export._signature import Signature, batched
 from rlphase.spaces import MASK
 from rlphase.spaces._members import Leaf, Structure
 
-GRAPH = Path("saved_model.pb")
+GRAPH = "saved_model.pb"
 _MASK_DTYPES = (tf.bool, tf.int8, tf.uint8, tf.int32, tf.int64, tf.float32)
 
 
@@ -30,7 +30,9 @@ def save(actor: Actor, folder: str) -> None:
 
 
 def _traced_act(actor: Actor) -> Any:
-    observations, actions = actor.preprocessor.observations, actor.preprocessor.actions
+    """The function `act`, on nests. It is traced without a mask, and with one in each of the usual dtypes."""
+    observations = actor.preprocessor.observations
+    actions = actor.preprocessor.actions
     with_mask = Structure(observations.space, "observation")
     mask_leaves = [leaf for leaf in with_mask.leaves if leaf.path[:1] == (MASK,)]
 
@@ -62,7 +64,7 @@ def _text(key: Any) -> str:
 
 
 def _pick(member: Nest, leaves: list[Leaf]) -> list[tf.Tensor]:
-    """Some leaves of a member that has text keys."""
+    """The values of `leaves` in a nest whose keys have been turned into strings."""
     values = []
     for leaf in leaves:
         value = member
@@ -72,20 +74,13 @@ def _pick(member: Nest, leaves: list[Leaf]) -> list[tf.Tensor]:
     return values
 
 
-def exported_files(folder: Path) -> list[Path]:
-    """The files that `save` wrote in a folder, relative to it and with the graph first. It may hold others too."""
+def exported_files(folder: Path) -> set[Path]:
+    """The files of a folder that `save` wrote there. There are none if its SavedModel is not from rlphase."""
     try:
         graph = saved_model_pb2.SavedModel.FromString((folder / GRAPH).read_bytes()).meta_graphs[0]
         attributes = {child.local_name for child in graph.object_graph_def.nodes[0].children}
     except (FileNotFoundError, DecodeError, IndexError):
-        return []
-    if not {"act", "initial_state"} <= attributes:
-        return []
-    files = [
-        folder / GRAPH,
-        folder / "fingerprint.pb",
-        folder / "variables" / "variables.index",
-        *folder.glob("variables/variables.data-*-of-*"),
-        *(folder / "assets" / Path(asset.filename).name for asset in graph.asset_file_def),
-    ]
-    return [file.relative_to(folder) for file in files if file.is_file()]
+        return set()
+    assets = [folder / "assets" / Path(asset.filename).name for asset in graph.asset_file_def]
+    files = {folder / GRAPH, folder / "fingerprint.pb", *folder.glob("variables/variables.*"), *assets}
+    return files if {"act", "initial_state"} <= attributes else set()

@@ -3,19 +3,18 @@
 docs/export.md specifies the names.
 """
 
-import contextlib
 import copy
 import itertools
 import math
 import re
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import numpy as np
 import tensorflow as tf
 from gymnasium import spaces
 
-from rlphase import _keras_compat, _tf_internals
+from rlphase import _tf_internals
 from rlphase.acting._actor import Actor
 from rlphase.spaces import MASK, Actions
 from rlphase.spaces._members import Leaf
@@ -26,7 +25,7 @@ _NARROWER = {np.dtype(np.float64): np.dtype(np.float32), np.dtype(np.uint64): np
 
 
 def batched(like: Any, name: str | None = None) -> tf.TensorSpec:
-    """Any number of things with the shape and dtype of `like`."""
+    """The spec of a batch of tensors with the shape and dtype of `like`."""
     return tf.TensorSpec((None, *like.shape), like.dtype, name)
 
 
@@ -36,8 +35,7 @@ class Signature:
     Runtimes have few ops for the rarer dtypes, so those are cast as they come in and go out.
 
     Args:
-        for_litert: whether to do without what LiteRT lacks: arithmetic in float64, casts of uint64, and the
-            loops of RNN layers that run over a window inside one observation.
+        for_litert: whether to do without what LiteRT lacks: arithmetic in float64, and casts of uint64.
 
     Attributes:
         inputs: the named specs of the arguments of `function`.
@@ -45,8 +43,10 @@ class Signature:
     """
 
     def __init__(self, actor: Actor, *, for_litert: bool = False) -> None:
-        self._actor, self._for_litert = actor, for_litert
-        self._observations, self._actions = actor.preprocessor.observations, actor.preprocessor.actions
+        self._actor = actor
+        self._for_litert = for_litert
+        self._observations = actor.preprocessor.observations
+        self._actions = actor.preprocessor.actions
         self._observation_names = _names("observation", self._observations.leaves)
         self._action_names = _names("action", self._actions.structure.leaves, taken=[MASK])
         start = actor.flat_state(None, 1)
@@ -62,7 +62,7 @@ class Signature:
         self.function: _tf_internals.Function = tf.function(self._step, self.inputs, autograph=False)
 
     def _state_dtypes(self, state: list[np.ndarray]) -> tuple[list[tf.DType], list[tf.DType]]:
-        """Those of the flat state as the actor gets it, and as the caller does. Stacked frames come last."""
+        """The dtypes of the flat state as the actor gets it, and as the caller does. Stacked frames come last."""
         stacked = self._actor.preprocessor.frame_stack > 1
         frames = list(map(_working_dtype, self._observations.spaces)) if stacked else []
         own = [tf.as_dtype(leaf.dtype) for leaf in state[: len(state) - len(frames)]]
@@ -79,8 +79,7 @@ class Signature:
             tf.cast(_restarted(given[f"state_{index}"], start, given[_EPISODE_START]), dtype)
             for index, (start, dtype) in enumerate(zip(self._start, self._inner_dtypes))
         ]
-        with _without_loops(self._actor) if self._for_litert else contextlib.nullcontext():
-            chosen, next_state = self._actor.choose(leaves, self._actor.nested_state(state), given.get(MASK))
+        chosen, next_state = self._actor.choose(leaves, self._actor.nested_state(state), given.get(MASK))
         if self._for_litert:
             actions = _narrow_to_env(self._actions, chosen)
         else:
@@ -109,7 +108,7 @@ def _names(prefix: str, leaves: Sequence[Leaf], taken: Iterable[str] = ()) -> li
 
 
 def _working_dtype(space: Any) -> tf.DType:
-    """What a leaf is cast to on its way to the network in any case."""
+    """The dtype that a leaf of the observation is cast to on its way to the network."""
     return tf.int64 if isinstance(space, spaces.Discrete | spaces.MultiDiscrete) else tf.float32
 
 
@@ -118,14 +117,6 @@ def _restarted(state: tf.Tensor, start: np.ndarray, episode_start: tf.Tensor) ->
     rows = tf.reshape(state, [-1, math.prod(start.shape)])
     rows = tf.where(tf.reshape(episode_start, [-1, 1]), start.reshape(1, -1), rows)
     return tf.reshape(rows, [-1, *start.shape[1:]])
-
-
-@contextlib.contextmanager
-def _without_loops(actor: Actor) -> Iterator[None]:
-    with _keras_compat.lock, contextlib.ExitStack() as stack:
-        for network in actor.policy.acting_networks:
-            stack.enter_context(_keras_compat.unrolled(network))
-        yield
 
 
 def _narrow_to_env(actions: Actions, chosen: tf.Tensor) -> list[tf.Tensor]:
@@ -138,6 +129,7 @@ def _narrow_to_env(actions: Actions, chosen: tf.Tensor) -> list[tf.Tensor]:
 
 
 def _widened(value: tf.Tensor, space: Any) -> tf.Tensor:
+    """An action in the dtype of its space again."""
     if space.dtype == np.uint64:
         return tf.bitcast(value, tf.uint64)
     if space.dtype != np.float64:

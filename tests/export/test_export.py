@@ -1,11 +1,10 @@
 import functools
 import importlib.util
-import os
+import logging
 import pickle
 import re
 import runpy
 import sys
-from pathlib import Path
 
 import gymnasium as gym
 import keras
@@ -277,29 +276,47 @@ def test_bfloat16_is_refused_with_the_way_round_it(format, tmp_path):
         agent.export(tmp_path / "policy", format=format)
 
 
-def test_a_saved_model_replaces_the_earlier_one_whole_or_not_at_all(tmp_path, monkeypatch):
+def test_a_saved_model_replaces_the_earlier_one_and_leaves_other_files(tmp_path, monkeypatch):
     monkeypatch.setenv("HOME", str(tmp_path))
-    folder, agent, replace = tmp_path / "policy", tiny(seed=1), os.replace
-    tiny().export("~/policy")
-    for name in ("notes.txt", "variables/notes.txt", "variables/variables.data-00001-of-00002"):
+    folder = tmp_path / "policy"
+    (folder / "variables").mkdir(parents=True)
+    for name in ("notes.txt", "variables/notes.txt"):
         (folder / name).write_text("mine")
+    tiny().export("~/policy")
     before = contents(tmp_path)
+    agent = tiny(seed=1)
 
-    def fail_at_the_last_move(source, target):
-        if Path(source).parts[-2:] == ("new", "saved_model.pb"):
-            raise OSError(28, "No space left on device")
-        replace(source, target)
+    def fill_the_disk(module, directory, signatures):
+        (folder / directory / "saved_model.pb").write_text("half")
+        raise OSError(28, "No space left on device")
 
     with monkeypatch.context() as patch, pytest.raises(OSError, match="No space left.*Choose a folder"):
-        patch.setattr(os, "replace", fail_at_the_last_move)
+        patch.setattr(tf.saved_model, "save", fill_the_disk)
         agent.export(folder)
     assert contents(tmp_path) == before
 
     agent.export(folder)
     after = contents(tmp_path)
-    assert set(before) ^ set(after) == {"policy/variables/variables.data-00001-of-00002"}
+    assert after.keys() == before.keys()
     assert after["policy/notes.txt"] == after["policy/variables/notes.txt"] == b"mine"
     np.testing.assert_array_equal(tf.saved_model.load(str(folder)).weights[0], agent.actor.variables[0])
+
+
+@pytest.mark.parametrize("format", FORMATS)
+def test_an_export_needs_no_gpu_and_leaves_the_root_logger_alone(format, tmp_path, monkeypatch):
+    def torso():
+        rnns = [layers.Bidirectional(layers.GRU(1, return_sequences=True)), layers.LSTM(1)]
+        return keras.Sequential([keras.Input((2, 3)), *rnns])
+
+    agent = small("DQN", Wander(spaces.Box(-3, 3, (2, 3))), torso=torso)
+    devices = tf.config.list_logical_devices
+    gpu = tf.config.LogicalDevice("/device:GPU:0", "GPU")
+    monkeypatch.setattr(tf.config, "list_logical_devices", lambda kind=None: [gpu] if kind == "GPU" else devices(kind))
+    monkeypatch.setattr(logging.root, "handlers", [])
+    level = logging.root.level
+    agent.export(tmp_path / "policy", format=format)
+    assert (logging.root.handlers, logging.root.level) == ([], level)
+    assert not any(b"CudnnRNN" in content for content in contents(tmp_path).values())
 
 
 def test_what_is_no_export_is_never_overwritten(tmp_path):
