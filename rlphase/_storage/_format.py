@@ -122,7 +122,19 @@ class Preprocessor(TypedDict):
     frozen: bool
 
 
-class ReplayBuffer(TypedDict):
+class BoundedScale(TypedDict):
+    return_moments: Moments
+    returns: list[tuple[EnvId, float]]
+    largest_value: float
+    episodes: list[tuple[EnvId, float, float]]
+
+
+class ReplayScale(TypedDict, total=False):
+    reward_scales: tuple[BoundedScale, BoundedScale, Count | None]
+    """With `normalize_rewards`: that of the env's rewards, that of learned ones, and when those were measured."""
+
+
+class ReplayBuffer(ReplayScale):
     updates_due: Count
 
 

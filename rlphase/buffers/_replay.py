@@ -16,6 +16,7 @@ from rlphase._storage import _format
 from rlphase._storage._schema import check_same, check_schema
 from rlphase.buffers._buffer import OTHER_BUFFER, Buffer, RewardFunction, Sample, example_transitions
 from rlphase.buffers._minibatch import Arrays, Minibatch, Unpack
+from rlphase.buffers._replay_scale import ReplayScale
 from rlphase.buffers._ring import ONE_STEP, Ring, resized
 from rlphase.buffers._sequences import UnpackWindows, Windows
 from rlphase.buffers._stack_warning import StackWatch
@@ -55,6 +56,8 @@ class ReplaySettings(Settings):
     """Updates for every `train_every` steps."""
     n_step: int = setting(1, at_least=1)
     """Rewards summed before bootstrapping."""
+    normalize_rewards: bool = False
+    """Divide rewards by the running standard deviation of the discounted return, when they are drawn."""
     prioritized: bool = False
     """Replay transitions in proportion to their errors (Schaul et al., 2016)."""
     priority_alpha: float = setting(0.6, at_least=0, at_most=1)
@@ -88,7 +91,11 @@ class ReplayBuffer(Buffer):
         capacity: in place of the config's `replay_capacity`.
         cut_returns: end an n-step return before an action that exploration drew at random.
         noise_shape: the shape of `Minibatch.noise` for one transition.
+        value_limit: with `normalize_rewards`, divide rewards by more where values would grow beyond this size.
         settings: any others of the config's settings, in its place. A `priority_alpha` turns priorities on.
+
+    Attributes:
+        reward_scale: what rewards are divided by, or None without `normalize_rewards`.
     """
 
     on_policy = False
@@ -101,6 +108,7 @@ class ReplayBuffer(Buffer):
         capacity: int | None = None,
         cut_returns: bool = False,
         noise_shape: tuple[int, ...] | None = None,
+        value_limit: float | None = None,
         **settings: Any,
     ) -> None:
         if capacity is not None:
@@ -110,6 +118,9 @@ class ReplayBuffer(Buffer):
         config = config or ReplaySettings(replay_capacity=100_000, batch_size=64, priority_beta=1.0)
         self._config = config = dataclasses.replace(config, **settings)
         self.discount = config.discount
+        if value_limit is not None and config.normalize_rewards and config.discount == 1:
+            raise ValueError("With a discount of 1, no scale of the rewards keeps values within a limit. Lower it.")
+        self.reward_scale = ReplayScale(config.discount, value_limit) if config.normalize_rewards else None
         self._spec = spec
         self._cut_returns = cut_returns
         self._noise_shape = noise_shape
@@ -132,7 +143,7 @@ class ReplayBuffer(Buffer):
         return Ring(self._spec, capacity, self._window, alpha)
 
     def empty_copy(self, capacity: int, *, offline: bool = False) -> Self:
-        """An empty replay with the same settings. With `offline`, it is for a data set, and its batches say so."""
+        """An empty replay with the same settings and `reward_scale`. With `offline`, its batches say that they are."""
         twin = copy.copy(self)
         vars(twin).update(_ring=self._new_ring(capacity), _offline=offline, _due=0)
         return twin
@@ -153,6 +164,8 @@ class ReplayBuffer(Buffer):
         self._ring.add(transitions)
         if self._ring.added > start and self._ring.ready:
             self._due += (self._ring.added // period - start // period) * self._config.updates_per_train
+        if self.reward_scale is not None:
+            self.reward_scale.add(transitions)
         self._stack_watch.look_at(transitions)
 
     @property
@@ -183,6 +196,9 @@ class ReplayBuffer(Buffer):
         beta = value_at(self._config.priority_beta, steps) if self._config.prioritized else 0.0
         rows, weights = self._ring.draw(generator, self._batches_per_sample * self._examples, beta)
         arrays = self._sequences(rows, rewards) if self._recurrent else self._single_steps(rows, rewards)
+        if self.reward_scale is not None:
+            scale = self.reward_scale.for_draw(self._ring, generator, rewards)
+            arrays = arrays._replace(rewards=scale.scaled(arrays.rewards))
         if self._noise_shape is not None:
             noise = generator.standard_normal((*arrays.rewards.shape, *self._noise_shape), np.float32)
             arrays = arrays._replace(noise=noise)
@@ -195,6 +211,7 @@ class ReplayBuffer(Buffer):
 
     def example(self) -> Sample:
         replay = self.empty_copy(self._least_capacity())
+        replay.reward_scale = None
         replay.add(example_transitions(self._spec, self._window))
         return replay.sample(np.random.default_rng(0), 0)
 
@@ -269,11 +286,14 @@ class ReplayBuffer(Buffer):
         return self._ring.transitions(self._ring.draw_uniformly(generator, count))
 
     def snapshot(self) -> _format.ReplayBuffer:
-        return {"updates_due": self._due}
+        scale: _format.ReplayScale = {} if self.reward_scale is None else self.reward_scale.snapshot()
+        return {"updates_due": self._due, **scale}
 
     def load(self, snapshot: _format.ReplayBuffer) -> None:
         check_schema(snapshot, _format.ReplayBuffer, "the buffer")
         self._due = snapshot["updates_due"]
+        if self.reward_scale is not None:
+            self.reward_scale.load(snapshot)
 
     def layout(self) -> dict[str, Any]:
         prioritized = self._config.prioritized

@@ -139,6 +139,8 @@ def _restore_weights(registry: Registry, spec: Spec, checkpoint: _format.Checkpo
         parts[prefix + "preprocessor"] = each.preprocessor
         if isinstance(buffer := each.parts.get("buffer"), RolloutBuffer):  # The critic has learned its scale.
             parts[prefix + "buffer"] = buffer
+        elif isinstance(buffer, ReplayBuffer) and buffer.reward_scale is not None:
+            parts[prefix + "buffer"] = buffer.reward_scale
     check_same(_shapes(saved), _shapes(variables), _SAME_AGENT)
     if checkpoint["architecture"] is not None:
         _check_layers(checkpoint["architecture"], registry)

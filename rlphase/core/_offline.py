@@ -94,7 +94,9 @@ class _Offline(Activity):
 
     def load(self, snapshot: Any) -> None:
         if snapshot["replay"] is None:
+            restored = self._replay.snapshot()  # Its reward scale has seen these steps already.
             self._fill()
+            self._replay.load(restored)
         else:
             self._replay.load_contents(self._replay.fit_contents(snapshot["layout"], snapshot["replay"]))
             self._is_filled = True
@@ -139,8 +141,8 @@ def _add_to_normalizer(episodes: list[EncodedEpisode], actor: Actor) -> None:
 
 def _add_to_replay(episodes: list[EncodedEpisode], actor: Actor, replay: ReplayBuffer) -> None:
     """The steps count towards the warm-up, but make no update due."""
-    counters = replay.snapshot()
+    due = replay.snapshot()["updates_due"]
     ended = endings([each.episode for each in episodes], None, "taken as cut off")
     for each, states, terminated in zip(episodes, states_along(actor, episodes), ended):
         replay.add(as_transitions(each, states, bool(terminated)))
-    replay.load(counters)
+    replay.load({"updates_due": due})
