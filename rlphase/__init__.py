@@ -8,6 +8,7 @@ if TYPE_CHECKING:
     from rlphase._load import load
     from rlphase.agents._categorical_dqn import CategoricalDQN, CategoricalDQNConfig
     from rlphase.agents._dqn import DQN, DQNConfig
+    from rlphase.agents._iql import IQL, IQLConfig
     from rlphase.agents._ppo import PPO, PPOConfig
     from rlphase.agents._sac import SAC, SACConfig
     from rlphase.agents._td3 import TD3, TD3Config
@@ -34,6 +35,7 @@ __all__ = [
     "EVAL",
     "EXPLORE",
     "GAIL",
+    "IQL",
     "PPO",
     "SAC",
     "TD3",
@@ -47,6 +49,7 @@ __all__ = [
     "DQNConfig",
     "Demonstrations",
     "GAILConfig",
+    "IQLConfig",
     "Network",
     "NonFiniteError",
     "PPOConfig",
@@ -77,6 +80,7 @@ _NAMES_BY_MODULE = {
     "rlphase._load": ("load",),
     "rlphase.agents._categorical_dqn": ("CategoricalDQN", "CategoricalDQNConfig"),
     "rlphase.agents._dqn": ("DQN", "DQNConfig"),
+    "rlphase.agents._iql": ("IQL", "IQLConfig"),
     "rlphase.agents._ppo": ("PPO", "PPOConfig"),
     "rlphase.agents._sac": ("SAC", "SACConfig"),
     "rlphase.agents._td3": ("TD3", "TD3Config"),

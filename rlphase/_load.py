@@ -5,6 +5,7 @@ from typing import Any
 from rlphase._storage._archive import PathLike
 from rlphase.agents._categorical_dqn import CategoricalDQN
 from rlphase.agents._dqn import DQN
+from rlphase.agents._iql import IQL
 from rlphase.agents._ppo import PPO
 from rlphase.agents._sac import SAC
 from rlphase.agents._td3 import TD3
@@ -14,7 +15,7 @@ from rlphase.core._agent import Agent
 from rlphase.imitation._airl import AIRL
 from rlphase.imitation._gail import GAIL
 
-STOCK_AGENTS = {kind.__name__: kind for kind in (DQN, CategoricalDQN, PPO, TRPO, SAC, TD3, GAIL, AIRL)}
+STOCK_AGENTS = {kind.__name__: kind for kind in (DQN, CategoricalDQN, PPO, TRPO, SAC, TD3, IQL, GAIL, AIRL)}
 
 
 def load(
