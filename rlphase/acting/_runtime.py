@@ -1,5 +1,7 @@
 """Decides where a policy runs: in NumPy if its forward pass is small, and otherwise in TensorFlow."""
 
+import re
+import warnings
 from collections.abc import Hashable
 from typing import NamedTuple
 
@@ -15,6 +17,10 @@ RUNTIMES = ("auto", "numpy", "tensorflow")
 # Up to this many multiply-adds, NumPy is done in about the time that a call into TensorFlow takes.
 _MOST_ARITHMETIC_PER_ENV = 2**18
 _MOST_ARITHMETIC_PER_CALL = 2**21
+_TRANSLATED_IN_0_2 = re.compile(
+    r"\b(Add|All|Cos|Expm1|Floor(Div|Mod)?|Log1p|LogicalOr|Min|Reciprocal|Round|Sign|Sin|Slice|ZerosLike)\b"
+)
+"""Programs that force NumPy on networks with these ops must keep working."""
 
 
 class Arguments(NamedTuple):
@@ -110,5 +116,8 @@ class Runtime:
             return NumPyProgram(trace)
         except Untranslatable as what:
             if self._setting == "numpy":
-                raise ValueError(f'act_with="numpy" cannot run {what}. Set act_with="auto".') from None
+                message = f'act_with="numpy" cannot run {what}. Set act_with="auto".'
+                if not _TRANSLATED_IN_0_2.search(str(what)):
+                    raise ValueError(message) from None
+                warnings.warn(f"{message} TensorFlow acts in its place.", stacklevel=2)
             return f"NumPy cannot run {what}"
