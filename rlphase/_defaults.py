@@ -61,3 +61,10 @@ class UnlessImages(int):
 
     def __getnewargs__(self) -> Any:
         return int(self), self.for_images
+
+
+class UnlessManyEnvs(int):
+    """The default length of a rollout, which grows if there are many envs. The same number set by the user does not."""
+
+    def __new__(cls, usual: int) -> Self:
+        return super().__new__(cls, usual)

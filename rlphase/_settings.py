@@ -12,7 +12,7 @@ import typing
 from typing import Any, NamedTuple, TypeVar
 
 from rlphase._checks import check_count, check_number, check_type
-from rlphase._defaults import Defaults, UnlessImages
+from rlphase._defaults import Defaults, UnlessImages, UnlessManyEnvs
 from rlphase.schedules import Linear, check_rate
 
 
@@ -29,6 +29,7 @@ def setting(
     above: float | None = None,
     at_most: float = math.inf,
     for_images: int | None = None,
+    grows_with_envs: bool = False,
 ) -> Any:
     """Declares a setting of a config that is checked: `discount: float = setting(0.99, at_least=0, at_most=1)`.
 
@@ -41,9 +42,11 @@ def setting(
         above: in place of `at_least`, a bound that is itself refused.
         at_most: the highest value.
         for_images: another default, for a whole number, where the observations hold an image.
+        grows_with_envs: for a rollout's `train_every`, whether the default gives way if there are many envs.
     """
     limits = _Limits(at_least if above is None else above, at_most, excludes_low=above is not None)
     default = default if for_images is None else UnlessImages(default, for_images)
+    default = UnlessManyEnvs(default) if grows_with_envs else default
     return dataclasses.field(default=default, metadata={_Limits: limits})
 
 
@@ -133,7 +136,7 @@ def _shown(default: object) -> str:
         return default.__name__
     if isinstance(default, str):
         return f'"{default}"'
-    return f"{default:,}" if type(default) is int else repr(default)
+    return f"{default:,}" if isinstance(default, int) and not isinstance(default, bool) else repr(default)
 
 
 @functools.cache

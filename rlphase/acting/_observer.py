@@ -18,6 +18,24 @@ from rlphase.inputs._spec import Spec
 
 _REMEMBERED_ACTS = 4096
 _TOLERATED_BREAKS = 10
+_SLIPS = {
+    "greedy": (
+        100,
+        "`observe` keeps getting the agent's greedy actions, so it never tries others, and an on-policy agent learns "
+        "from steps that are not its policy's. While training, call agent.act(observation, state, explore=True).",
+    ),
+    "dropped state": (
+        20,
+        "`act` keeps being called without its state in mid-episode, so the agent acts without its memory or its "
+        "earlier frames, but learns with them. Write `action, state = agent.act(observation, state, ...)`.",
+    ),
+    "kept state": (
+        5,
+        "`act` keeps getting an old state at the start of an episode, so the agent acts on the episode before, but "
+        "learns without it. Pass state=None after each reset.",
+    ),
+}
+"""The usual slips in a loop of one's own: how often in a row each is tolerated, and the warning that follows."""
 
 
 class _Act(NamedTuple):
@@ -27,6 +45,9 @@ class _Act(NamedTuple):
     """Before they were clipped or rounded."""
     masks: np.ndarray | None
     random: np.ndarray | None
+    explored: bool
+    had_state: bool
+    """Whether its state was another than the initial one."""
 
 
 class Observer:
@@ -39,15 +60,19 @@ class Observer:
         self._breaks = 0
         self._endings = 0
         self._warned = False
+        self._slips_in_a_row = dict.fromkeys(_SLIPS, 0)
+        """For each slip that has not been warned of yet."""
 
-    def note_act(self, actor: Actor, situation: Situation, member: Nest, actions: np.ndarray) -> None:
-        codec, seen = actor.preprocessor.actions, situation.observed
-        if codec.continuous_size or seen.masks is not None or situation.random is not None or self._acts:
-            key = _key(seen, codec.structure.pick(member))
-            self._acts[key] = _Act(actions, seen.masks, situation.random)
-            self._acts.move_to_end(key)
-            if len(self._acts) > _REMEMBERED_ACTS:
-                self._acts.popitem(last=False)
+    def note_act(
+        self, actor: Actor, situation: Situation, member: Nest, actions: np.ndarray, *, explored: bool
+    ) -> None:
+        """Remembers a call of `act`, by its observation and the `member` of the action space that it gave."""
+        key = _key(situation.observed, actor.preprocessor.actions.structure.pick(member))
+        had_state = not _is_initial(actor, situation.state)
+        self._acts[key] = _Act(actions, situation.observed.masks, situation.random, explored, had_state)
+        self._acts.move_to_end(key)
+        if len(self._acts) > _REMEMBERED_ACTS:
+            self._acts.popitem(last=False)
 
     def transition(
         self,
@@ -58,13 +83,18 @@ class Observer:
         terminated: bool,
         ended: bool,
         next_mask: Any,
+        must_explore: bool,
     ) -> Transitions:
-        """Checks an observation, an action, its reward and the next observation, and follows the episode."""
+        """Checks an observation, an action, its reward and the next observation, and follows the episode.
+
+        With `must_explore`, it warns if the actions are always greedy.
+        """
         if not isinstance(env_id, numbers.Integral | str):
             raise TypeError(f"env_id must be a whole number or a string, got {env_id!r}.")
         env_id = str(env_id) if isinstance(env_id, str) else int(env_id)
         observation, action, reward, next_observation = step
-        observations, codec = actor.preprocessor.observations, actor.preprocessor.actions
+        observations = actor.preprocessor.observations
+        codec = actor.preprocessor.actions
         before = observed(observations, codec, observation, None)
         after = observed(observations, codec, next_observation, next_mask)
         actions = codec.from_env(action)[None]
@@ -75,11 +105,17 @@ class Observer:
         random = None
         if episode is not None and masks is None:
             masks = episode["mask"]
-        if self._acts and (acted := self._acts.get(_key(before, codec.structure.split(action)))) is not None:
+        acted = self._acts.get(_key(before, codec.structure.split(action))) if self._acts else None
+        if acted is not None:
             actions = acted.actions
             masks = masks if acted.masks is None else acted.masks
             random = acted.random
         state = actor.flat_state(None, 1) if episode is None else episode["state"]
+        self._count_slip("greedy", must_explore and acted is not None and not acted.explored)
+        if acted is not None and episode is None:
+            self._count_slip("kept state", acted.had_state)
+        elif acted is not None and not _is_initial(actor, state):
+            self._count_slip("dropped state", not acted.had_state)
         next_state = actor.select_actions(Situation(Observed(before.leaves, masks), state))[1] if state else state
         self._endings += ended
         self._episodes[env_id] = (
@@ -99,6 +135,15 @@ class Observer:
             next_states=next_state,
             random=random,
         )
+
+    def _count_slip(self, slip: str, happened: bool) -> None:
+        if slip not in self._slips_in_a_row:
+            return
+        self._slips_in_a_row[slip] = self._slips_in_a_row[slip] + 1 if happened else 0
+        tolerated, warning = _SLIPS[slip]
+        if self._slips_in_a_row[slip] == tolerated:
+            del self._slips_in_a_row[slip]
+            warnings.warn(warning, stacklevel=4)
 
     def _continued(self, env_id: int | str, before: Observed) -> _format.ObservedEpisode | None:
         """The env's episode, if this observation is where it stood."""
@@ -132,6 +177,10 @@ class Observer:
         self._ids = {env_id: -1 - index for index, env_id in enumerate(snapshot["env_ids"])}
         self._episodes = dict(zip(self._ids, map_tensors(np.array, snapshot["episodes"])))
         self._acts.clear()
+
+
+def _is_initial(actor: Actor, state: list[np.ndarray]) -> bool:
+    return not state or same_leaves(state, actor.flat_state(None, 1))
 
 
 def _key(seen: Observed, action: list[Any]) -> int:

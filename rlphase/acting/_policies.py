@@ -33,7 +33,12 @@ class Policy:
     Args:
         networks: the one that chooses, and then any others whose state must be carried from step to step.
         phase: the phase of an exploring pass. A greedy one is always EVAL.
+
+    Attributes:
+        prefilled_steps: those that `fill_replay` has given the agent, which count towards a warm-up.
     """
+
+    prefilled_steps = 0
 
     def __init__(self, networks: Sequence[Network], *, phase: PhaseContext = EVAL) -> None:
         check_phase(phase)
@@ -181,7 +186,7 @@ class _Bounded(Policy):
         return generator.standard_normal((rows, self._size), np.float32)
 
     def random_share(self, steps: int) -> float:
-        return float(steps < self._random_steps)
+        return float(steps + self.prefilled_steps < self._random_steps)
 
     def describe(self, outputs: list[Nest], masks: tf.Tensor | None, inputs: Inputs, phase: PhaseContext) -> Nest:
         def forward(network: Network, actions: tf.Tensor | None = None, *, phase: PhaseContext) -> tf.Tensor:

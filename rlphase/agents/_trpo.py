@@ -17,7 +17,7 @@ from rlphase.schedules import Rate
 class TRPOConfig(parts.RolloutConfig):
     """The settings of `TRPO`. `batch_size` and `epochs` are the critic's."""
 
-    train_every: int = 2048
+    train_every: int = setting(2048, grows_with_envs=True)
     max_kl: Rate = setting(0.01, above=0)
     """The bound on the mean KL of each step of the default actor optimizer."""
 

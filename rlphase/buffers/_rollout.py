@@ -1,6 +1,7 @@
 """The buffer of an on-policy agent, and the rollout that it hands out."""
 
 import dataclasses
+import math
 import warnings
 from collections.abc import Callable
 from typing import Any
@@ -10,6 +11,7 @@ import tensorflow as tf
 
 from rlphase import _keras_compat
 from rlphase._compiled import map_tensors, repeat
+from rlphase._defaults import UnlessManyEnvs
 from rlphase._settings import Settings, setting
 from rlphase._storage import _format
 from rlphase._storage._schema import check_schema, check_shaped_like
@@ -23,6 +25,7 @@ from rlphase.inputs._spec import Spec
 from rlphase.networks import Network
 from rlphase.phase import PhaseContext, naming_passes
 
+_DEFAULT_STEPS_OF_AN_ENV = 16
 _FEWEST_STEPS_OF_AN_ENV = 4
 """In a rollout. With fewer, advantages hardly look ahead, and one step of the envs overshoots the rollout by far."""
 
@@ -122,8 +125,8 @@ class RolloutSettings(Settings):
 
     discount: float = setting(0.99, at_least=0, at_most=1)
     """The weight of the next step's value."""
-    train_every: int = setting(1024, at_least=1)
-    """Env steps in a rollout, summed over all envs."""
+    train_every: int = setting(1024, at_least=1, grows_with_envs=True)
+    """Env steps in a rollout, summed over all envs. Left alone, it grows to hold at least 16 steps of each."""
     batch_size: int = setting(128, at_least=1)
     """Transitions per update. It divides `train_every`."""
     epochs: int = setting(10, at_least=1)
@@ -175,19 +178,22 @@ class RolloutBuffer(Buffer):
             )
         self._spec = spec
         self._config = config
-        self.size = config.train_every
+        self.size = int(config.train_every)
         self.discount = config.discount
         self._reward_scale = RewardScale(config.discount)
         self._waiting: list[Transitions] = []
         self._count = 0
 
     def expect_envs(self, count: int) -> None:
-        """Warns if a rollout is too short for so many envs."""
-        if count > 1 and self.size < _FEWEST_STEPS_OF_AN_ENV * count:
+        """Lengthens the default rollout for so many envs, and warns if one that the user has set is too short."""
+        if isinstance(self._config.train_every, UnlessManyEnvs):
+            batches = math.ceil(_DEFAULT_STEPS_OF_AN_ENV * count / self._config.batch_size)
+            self.size = max(self.size, batches * self._config.batch_size)
+        elif count > 1 and self.size < _FEWEST_STEPS_OF_AN_ENV * count:
             warnings.warn(
                 f"train_every is {self.size:,} for {count:,} envs, so a rollout has fewer than "
                 f"{_FEWEST_STEPS_OF_AN_ENV} steps of each, and advantages hardly look ahead. Raise train_every to "
-                f"{16 * count:,} or more, or use fewer envs.",
+                f"{_DEFAULT_STEPS_OF_AN_ENV * count:,} or more, or use fewer envs.",
                 stacklevel=4,
             )
 

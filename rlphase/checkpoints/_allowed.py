@@ -38,7 +38,7 @@ _LAYERS = _names("""
 
 _CLASSES = {
     "gymnasium.spaces": _names("Box Discrete MultiDiscrete MultiBinary Dict Tuple"),
-    "rlphase.defaults": _names("UnlessImages"),
+    "rlphase.defaults": _names("UnlessImages UnlessManyEnvs"),
     "rlphase.phase": _names("PhaseContext Phases"),
     "rlphase.schedules": _names("Linear"),
     "rlphase.networks": _names("MLP NatureCNN NestMap NoisyDense"),

@@ -16,7 +16,7 @@ import tensorflow as tf
 from gymnasium import spaces
 
 from rlphase import _keras_compat
-from rlphase._defaults import UnlessImages
+from rlphase._defaults import UnlessImages, UnlessManyEnvs
 from rlphase._dtype_policy import POLICIES
 from rlphase._storage import _format
 from rlphase.checkpoints._allowed import OPERATIONS, name_of_class, name_of_function
@@ -191,6 +191,8 @@ def _arguments(value: Any) -> dict[str, Any]:
         return _space_arguments(value)
     if isinstance(value, UnlessImages):
         return {"usual": int(value), "for_images": value.for_images}
+    if isinstance(value, UnlessManyEnvs):
+        return {"usual": int(value)}
     if dataclasses.is_dataclass(value):
         return dict(vars(value))
     if isinstance(value, Optimizer):

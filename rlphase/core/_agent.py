@@ -28,6 +28,7 @@ from rlphase.acting._critics import Critics
 from rlphase.acting._observer import Observer
 from rlphase.acting._policies import Policy
 from rlphase.buffers._buffer import Buffer
+from rlphase.buffers._replay import ReplayBuffer
 from rlphase.building._audit import is_noisy
 from rlphase.building._maker import Builder, NetworkMaker, check_outputs
 from rlphase.checkpoints import _file
@@ -379,6 +380,7 @@ class Agent(Generic[ConfigT]):
             self._spec = Spec(self._preprocessor, policy.networks, self._maker.sources)
             self._rehearsal.end()
         self.actor.policy = policy
+        self._count_prefilled_steps()
 
     @property
     def actor(self) -> Actor:
@@ -596,6 +598,12 @@ class Agent(Generic[ConfigT]):
     def fill_replay(self, demonstrations: Demonstrations) -> None:
         """Adds episodes with their rewards to the replay. They count towards `warmup_steps`, but not as `steps`."""
         _offline.fill_replay(self, demonstrations)
+        self._count_prefilled_steps()
+
+    def _count_prefilled_steps(self) -> None:
+        """Steps in the replay that the agent did not take shorten its warm-up, and with it its random actions."""
+        if isinstance(self.registry.buffer, ReplayBuffer):
+            self.policy.prefilled_steps = max(0, self.buffer.contents()["added"] - self.steps)
 
     def record(self, transitions: Transitions) -> None:
         """Adds transitions to the buffer, the normaliser and `steps`. It never trains."""
@@ -647,7 +655,7 @@ class Agent(Generic[ConfigT]):
         situation = Situation(seen, actor.flat_state(state, 1))
         actions, state = actor.select_actions(situation, generator, self.steps)
         member = codec.first_to_env(actions)
-        self._observer.note_act(actor, situation, member, actions)
+        self._observer.note_act(actor, situation, member, actions, explored=explore)
         return member, actor.nested_state(state)
 
     def predict(
@@ -676,9 +684,18 @@ class Agent(Generic[ConfigT]):
         With several envs, give each its own `env_id`.
         """
         step = observation, action, as_reward(reward, must_be_finite=self._learns_from_rewards), next_observation
-        ending = {"terminated": bool(terminated), "ended": bool(terminated or truncated)}
         with HeldSignals(signal.SIGINT), uninterrupted:
-            self.record(self._observer.transition(self.actor, env_id, step, **ending, next_mask=next_action_mask))
+            transitions = self._observer.transition(
+                self.actor,
+                env_id,
+                step,
+                terminated=bool(terminated),
+                ended=bool(terminated or truncated),
+                next_mask=next_action_mask,
+                # A replay may be fed by an agent that has learned and is greedy on purpose, but not by a new one.
+                must_explore=self.buffer.on_policy or self.buffer.warming_up,
+            )
+            self.record(transitions)
 
     def save(self, path: PathLike, *, replay: bool = True) -> None:
         """Writes a checkpoint to one file, atomically. Without `replay` it is small, but resumes inexactly."""
@@ -691,6 +708,7 @@ class Agent(Generic[ConfigT]):
         """
         restore([self] if self._learner is None else [self, self._learner], path, weights_only=weights_only)
         self._position.note_restored_weights(self.actor)
+        self._count_prefilled_steps()
 
     def export(self, path: PathLike, *, format: str = "saved_model") -> None:
         """Writes the EVAL policy, with its preprocessing and state, for a runtime that has no rlphase.

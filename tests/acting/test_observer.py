@@ -1,7 +1,10 @@
+import warnings
+
 import numpy as np
 import pytest
 
 from tests.envs.kit import idle, moves
+from tests.kit import Wander, small
 
 
 def observe_in_turn(agent, steps, env_ids):
@@ -36,3 +39,34 @@ def test_observe_copies_what_it_is_given():
     agent.observe(before, 0, 1.0, after, terminated=False)
     before[:] = after[:] = 9
     assert moves(agent.seen) == [(True, 0, 0, 1, 1)]
+
+
+def warnings_of_a_loop(agent, *, explore=True, passes_state=True, resets_state=True):
+    env, state = Wander(), None
+    observation, _ = env.reset(seed=0)
+    with warnings.catch_warnings(record=True, action="always") as caught:
+        for _ in range(120):
+            action, state = agent.act(observation, state if passes_state else None, explore=explore)
+            after, reward, terminated, truncated, _ = env.step(action)
+            agent.observe(observation, action, reward, after, terminated=terminated, truncated=truncated)
+            observation = after
+            if terminated or truncated:
+                observation, _ = env.reset()
+                state = None if resets_state else state
+    return [str(each.message) for each in caught]
+
+
+@pytest.mark.parametrize(
+    ("name", "settings", "slip", "words"),
+    [
+        ("PPO", {}, {}, None),
+        ("PPO", {}, {"explore": False}, "explore=True"),
+        ("DQN", {"warmup_steps": 150}, {"explore": False}, "explore=True"),
+        ("DQN", {}, {"explore": False}, None),  # Past its warm-up, a replay may be fed greedily.
+        ("DQN", {}, {"passes_state": False}, "action, state = "),
+        ("PPO", {}, {"resets_state": False}, "state=None after each reset"),
+    ],
+)
+def test_each_slip_of_a_loop_is_named_once(name, settings, slip, words):
+    agent = small(name, torso=list, settings={"frame_stack": 2, "act_with": "numpy", **settings})
+    assert [words in message for message in warnings_of_a_loop(agent, **slip)] == [True] * (words is not None)
