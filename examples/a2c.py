@@ -13,7 +13,7 @@ from rlphase.schedules import Linear
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class A2CConfig(parts.Config):
-    train_every: int = 128  # env steps in a round, over all envs; each round is one update
+    train_every: int = 128  # env steps in a rollout, over all envs; each rollout is one update
     discount: float = 0.99
     gae_lambda: float = 0.95
     entropy_weight: float = 0.001

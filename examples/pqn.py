@@ -14,7 +14,7 @@ from rlphase.schedules import Linear
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class PQNConfig(parts.Config):
-    train_every: int = 1024  # env steps in a round, over all envs
+    train_every: int = 1024  # env steps in a rollout, over all envs
     batch_size: int = 128
     epochs: int = 4
     discount: float = 0.99
