@@ -1,4 +1,4 @@
-"""What the envs' steps add up to."""
+"""Adds up the steps of training to the returns and lengths that are logged."""
 
 import numbers
 from collections.abc import Sequence
@@ -7,11 +7,12 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from rlphase.envs import _info
-from rlphase.envs._batched import EnvStep
+from rlphase.envs._episode_recorder import EpisodeRecorder
+from rlphase.envs._stepping import EnvStep
 
 
 class Episode(NamedTuple):
-    """An episode that has ended."""
+    """The return, the length and the `info["is_success"]` of an episode that has ended."""
 
     total: float
     length: int
@@ -21,58 +22,92 @@ class Episode(NamedTuple):
 class Statistics:
     """Follows the episodes of several envs.
 
+    Where an env records its own episodes, its record counts. That has the rewards before any wrapper around it has
+    changed them, and it may span several of the episodes that the agent sees, as a game spans its lives.
+
     Attributes:
+        totals: the return so far in each env.
         episodes: those that have ended since the last `drain`.
         info_keys: the entries of `info` to report.
     """
 
-    def __init__(self, envs: int) -> None:
-        self.totals, self.lengths = np.zeros(envs), np.zeros(envs, np.int64)
-        self._ones = np.ones(envs, np.int64)  # Adding a Python number takes twice as long.
+    def __init__(self, envs: int, recorder: EpisodeRecorder) -> None:
+        self.totals = np.zeros(envs)
         self.episodes: list[Episode] = []
         self.info_keys: Sequence[str] = ()
         self._infos: list[tuple[str, float, float]] = []
-        self._env_counts = False
-        """Whether the env sums its episodes itself. It may then count several that end here, such as lives, as one."""
+        self._time = 0
+        self._started_at = np.zeros(envs, np.int64)
+        """The length of an episode is the time since then, which spares an array operation at every step."""
+        self._recorder = recorder
+        self._has_seen_record = False
+        self._undecided: dict[int, Episode] = {}
+        """By env: episodes that terminated without a record. The reset shows whether only a life was lost."""
+
+    def start(self, total: float = 0.0, length: int = 0) -> None:
+        """Forgets the running episodes, for new ones or for one that is resumed."""
+        self.totals[:] = total
+        self._started_at[:] = self._time - length
+        self._undecided.clear()
 
     def add(self, step: EnvStep) -> None:
+        """Takes in a step, before the envs that have ended are reset."""
+        self._time += 1
         self.totals += step.rewards
-        self.lengths += self._ones
-        if step.spent is not None:
-            self.totals[step.spent] = self.lengths[step.spent] = 0
+        if step.skipped is not None:
+            self._started_at += step.skipped
         for key in self.info_keys:
-            self._note(key, step)
+            self._add_info(key, step)
         if step.ended is not None:
-            self._end(np.flatnonzero(step.ended), step)
+            for row in np.flatnonzero(step.ended).tolist():
+                self._end_episode(row, step)
+
+    def after_resets(self, waiting: np.ndarray | None) -> None:
+        """Call it once the envs that have ended are reset, except those that are still `waiting` for that."""
+        for row in list(self._undecided):
+            if waiting is None or not waiting[row]:
+                episode = self._undecided.pop(row)
+                _, length = self._recorder.so_far(row)
+                if length < episode.length:  # The reset reached the recorder, so the whole episode is over.
+                    self.episodes.append(episode)
 
     def drain(self) -> tuple[list[Episode], list[tuple[str, float, float]]]:
         """The episodes that have ended, and the name, count and sum of each number found in `info`."""
         found = self.episodes, self._infos
-        self.episodes, self._infos = [], []
+        self.episodes = []
+        self._infos = []
         return found
 
-    def _note(self, key: str, step: EnvStep) -> None:
-        for index in range(len(self.totals)) if step.spent is None else np.flatnonzero(~step.spent).tolist():
-            if (value := _info.last_entry(step.infos, key, index)) is None:
+    def _add_info(self, key: str, step: EnvStep) -> None:
+        rows = range(len(self.totals)) if step.skipped is None else np.flatnonzero(~step.skipped).tolist()
+        for row in rows:
+            if (value := _info.step_entry(step.infos, key, row)) is None:
                 continue
             if (number := _as_number(value)) is None:
                 raise TypeError(f"log_info names {key!r}, but info[{key!r}] is {value!r}. It must be one number.")
             self._infos.append((f"info/{key}", 1, number))
 
-    def _end(self, indices: np.ndarray, step: EnvStep) -> None:
-        infos = step.infos
-        for index, total, length in zip(
-            indices.tolist(), self.totals[indices].tolist(), self.lengths[indices].tolist()
-        ):
-            success = own = None
-            if infos:
-                success, own = (_info.last_entry(infos, key, index) for key in ("is_success", "episode"))
-            if isinstance(own, dict) and (own_total := _as_number(own.get("r"))) is not None:
-                self._env_counts, total, length = True, own_total, int(_as_number(own.get("l")) or length)
-            elif self._env_counts and step.terminated[index]:  # A life was lost. A time-out ends the whole episode.
-                continue
-            self.episodes.append(Episode(total, length, None if success is None else bool(success)))
-        self.totals[indices] = self.lengths[indices] = 0
+    def _end_episode(self, row: int, step: EnvStep) -> None:
+        success = _info.step_entry(step.infos, "is_success", row)
+        length = self._time - self._started_at.item(row)
+        episode = Episode(self.totals.item(row), length, None if success is None else bool(success))
+        self.totals[row] = 0.0
+        self._started_at[row] = self._time
+
+        record = self._recorder.finished(step.infos, row) or {}
+        if (total := _as_number(record.get("r"))) is not None:
+            self._has_seen_record = True
+            self.episodes.append(Episode(total, int(_as_number(record.get("l")) or length), episode.success))
+        elif self._recorder.found:  # A wrapper around the recorder has ended the episode.
+            total, recorded_length = self._recorder.so_far(row)
+            if recorded_length >= length:  # Otherwise the env was reset in the same step, and the sums are gone.
+                episode = Episode(total, recorded_length, episode.success)
+            if step.terminated[row]:
+                self._undecided[row] = episode
+            else:
+                self.episodes.append(episode)
+        elif not (self._has_seen_record and step.terminated[row]):  # With another recorder, that is a lost life.
+            self.episodes.append(episode)
 
 
 def _as_number(value: Any) -> float | None:

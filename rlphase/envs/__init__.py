@@ -1,1 +1,1 @@
-"""Gymnasium envs: checking them, stepping them as batches, and playing whole episodes."""
+"""Gymnasium envs: checking them, and stepping them as one batch."""

@@ -1,15 +1,8 @@
 """Reads `info`, whether a vector env gives it as a dict of arrays or as a list of dicts."""
 
-from collections.abc import Callable
 from typing import Any, TypeAlias
 
 import numpy as np
-from gymnasium import spaces
-
-from rlphase._types import Env
-from rlphase.envs._checks import all_have, is_vector, space_of, wrapper_attribute
-from rlphase.spaces import MASK
-from rlphase.spaces._actions import has_discrete_part
 
 Infos: TypeAlias = dict[str, Any] | list[dict[str, Any]]
 
@@ -17,6 +10,7 @@ _FINAL_OBSERVATION = ("final_obs", "final_observation", "terminal_observation")
 
 
 def has(infos: Infos, key: str) -> bool:
+    """Whether the info of any env holds `key`."""
     return key in infos if isinstance(infos, dict) else any(info and key in info for info in infos)
 
 
@@ -24,6 +18,7 @@ def entry(infos: Infos, key: str, index: int) -> Any:
     """What one env's info holds under `key`, or None."""
     if isinstance(infos, list):
         return (infos[index] or {}).get(key)
+    # Gymnasium pairs each key with "_key", which says which envs have given it.
     if key not in infos or (f"_{key}" in infos and not infos[f"_{key}"][index]):
         return None
     column = infos[key]
@@ -41,30 +36,12 @@ def final_observation(infos: Infos, index: int) -> Any:
     return next((observation for observation in found if observation is not None), None)
 
 
-def last_entry(infos: Infos, key: str, index: int) -> Any:
-    """`entry` for the step that was taken, even if a reset in the same step has moved its info aside."""
+def final_entry(infos: Infos, key: str, index: int) -> Any:
+    """`entry` in the "final_info", where an env that resets in the same step keeps the info of its last step."""
+    return (entry(infos, "final_info", index) or {}).get(key)
+
+
+def step_entry(infos: Infos, key: str, index: int) -> Any:
+    """`entry` for the step that was taken, and never for a reset that followed it."""
     final = entry(infos, "final_info", index)
-    if final is not None and key in final:
-        return final[key]
-    # Beside it stands the info of the reset, and what wrappers of the vector env have added.
-    return entry(infos, key, index) if final is None or key == "episode" else None
-
-
-def mask_method(env: Env) -> Callable[[], Any] | None:
-    """The env's `action_masks()`, which for a vector env gives a mask for each of its envs.
-
-    None also if the observations hold the mask, or the actions have nothing to mask.
-    """
-    observation_space = space_of(env, "observation")
-    if isinstance(observation_space, spaces.Dict) and MASK in observation_space.spaces:
-        return None
-    if not has_discrete_part(space_of(env, "action")):
-        return None
-    if not is_vector(env):
-        method = wrapper_attribute(env, "action_masks")
-        return method if callable(method) else None
-    base: Any = env.unwrapped
-    for holder in (env, base):
-        if callable(method := getattr(holder, "action_masks", None)):
-            return method
-    return (lambda: base.call("action_masks")) if all_have(base, "action_masks") else None
+    return entry(infos, key, index) if final is None else final.get(key)

@@ -1,6 +1,5 @@
 """A policy as a SavedModel, which needs only TensorFlow."""
 
-import math
 from pathlib import Path
 from typing import Any
 
@@ -34,12 +33,11 @@ def _traced_act(actor: Actor) -> Any:
     observations = actor.preprocessor.observations
     actions = actor.preprocessor.actions
     with_mask = Structure(observations.space, "observation")
-    mask_leaves = [leaf for leaf in with_mask.leaves if leaf.path[:1] == (MASK,)]
 
     def act(observation: Nest, state: Nest, action_mask: Nest = None) -> tuple[Nest, Nest]:
-        parts = _pick(observation, mask_leaves) if action_mask is None else tf.nest.flatten(action_mask)
-        parts = [tf.reshape(tf.cast(part, tf.bool), [-1, math.prod(part.shape[1:])]) for part in parts]
-        mask = tf.concat(parts, axis=1) if parts else None
+        if action_mask is None and observations.has_mask:
+            action_mask = with_mask.nest(_pick(observation, with_mask.leaves))[MASK]
+        mask = None if action_mask is None else actions.masks.read_in_graph(action_mask)
         chosen, state = actor.choose(_pick(observation, observations.leaves), state, mask)
         return _with_text_keys(actions.to_env_in_graph(chosen)), state
 

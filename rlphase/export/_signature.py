@@ -79,7 +79,8 @@ class Signature:
             tf.cast(_restarted(given[f"state_{index}"], start, given[_EPISODE_START]), dtype)
             for index, (start, dtype) in enumerate(zip(self._start, self._inner_dtypes))
         ]
-        chosen, next_state = self._actor.choose(leaves, self._actor.nested_state(state), given.get(MASK))
+        masks = self._actions.masks.read_in_graph(given[MASK]) if MASK in given else None
+        chosen, next_state = self._actor.choose(leaves, self._actor.nested_state(state), masks)
         if self._for_litert:
             actions = _narrow_to_env(self._actions, chosen)
         else:

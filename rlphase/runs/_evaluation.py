@@ -1,7 +1,7 @@
-"""Scoring a policy."""
+"""Scores a policy on whole episodes."""
 
 import dataclasses
-import math
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -26,10 +26,12 @@ class Evaluation:
 
     def __str__(self) -> str:
         spread = f"from {self.returns.min():.1f} to {self.returns.max():.1f}"
-        return f"{len(self.returns)} episodes, {spread}, mean return {self.mean_return:.1f}"
+        success = "" if self.success_rate is None else f"success rate {self.success_rate:.1%}, "
+        return f"{len(self.returns)} episodes, {spread}, {success}mean return {self.mean_return:.1f}"
 
 
 def metrics_of(result: Evaluation) -> Row:
+    """What a run logs of an evaluation."""
     row = {"eval/return": result.mean_return, "eval/length": float(result.lengths.mean())}
     return row if result.success_rate is None else row | {"eval/success": result.success_rate}
 
@@ -47,7 +49,8 @@ def evaluate(
     """Plays whole episodes without learning.
 
     Args:
-        agent: anything with `act(observation, state)`, which returns `(action, state)`.
+        agent: anything with `act(observation, state)`, which returns `(action, state)`; or a function from an
+            observation to an action. Either is given the env's mask if it has a parameter `action_mask`.
         env: a Gymnasium env, or a vector env, among whose envs the episodes are shared out beforehand.
         episodes: how many to play.
         seed: seeds the first reset.
@@ -55,9 +58,47 @@ def evaluate(
         max_episode_steps: cuts longer episodes short.
         autoreset_mode: that of a vector env which does not state it.
     """
-    played = play(
-        agent, env, episodes, seed, explore=explore, max_steps=max_episode_steps, autoreset_mode=autoreset_mode
+    result = evaluate_unless_stopped(
+        agent,
+        env,
+        episodes,
+        stop=lambda: False,
+        seed=seed,
+        explore=explore,
+        max_episode_steps=max_episode_steps,
+        autoreset_mode=autoreset_mode,
     )
-    returns, lengths, successes = zip(*[(math.fsum(each.rewards), len(each.rewards), each.success) for each in played])
-    stated = any(success is not None for success in successes)
-    return Evaluation(np.array(returns), np.array(lengths), sum(map(bool, successes)) / episodes if stated else None)
+    assert result is not None
+    return result
+
+
+def evaluate_unless_stopped(
+    agent: Any,
+    env: Env,
+    episodes: int = 10,
+    *,
+    stop: Callable[[], bool],
+    seed: int | None = None,
+    explore: bool = False,
+    max_episode_steps: int | None = None,
+    autoreset_mode: AutoresetMode | str | None = None,
+) -> Evaluation | None:
+    """`evaluate`, which asks `stop()` after every env step. Once that is true, it gives up and returns None."""
+    returns, lengths, successes = [], [], []
+    for played in play(
+        agent,
+        env,
+        episodes,
+        seed,
+        explore=explore,
+        max_steps=max_episode_steps,
+        autoreset_mode=autoreset_mode,
+        stop=stop,
+    ):
+        returns.append(played.total)
+        lengths.append(len(played.rewards))
+        successes.append(played.success)
+    if len(returns) < episodes:
+        return None
+    is_stated = any(success is not None for success in successes)
+    return Evaluation(np.array(returns), np.array(lengths), successes.count(True) / episodes if is_stated else None)

@@ -24,6 +24,7 @@ class Axes:
     shape: tuple[int, ...]
     channels_first: bool
     certain: bool = True
+    """False if the channels could as well be at the other end."""
 
     @classmethod
     def of(cls, shape: tuple[int, ...]) -> "Axes":
@@ -47,7 +48,8 @@ class Axes:
         if images.shape.rank == 3:
             return images[..., None]
         if self.channels_first:
-            planes, stacked = math.prod(self.shape[:-2]), images.shape[-1] // width
+            planes = math.prod(self.shape[:-2])
+            stacked = images.shape[-1] // width
             images = tf.transpose(tf.reshape(images, [-1, planes, height, stacked, width]), [0, 2, 4, 3, 1])
         elif images.shape.rank == 5:
             images = tf.transpose(images, [0, 2, 3, 1, 4])
@@ -86,7 +88,8 @@ def image_in(space: Any) -> Image | None:
     """
     if not isinstance(space, spaces.Box) or not 2 <= len(space.shape) <= 4:
         return None
-    axes, low, high = Axes.of(space.shape), float(space.low.min()), float(space.high.max())
+    axes = Axes.of(space.shape)
+    low, high = float(space.low.min()), float(space.high.max())
     if min(axes.size) < _SHORTEST_SIDE or low == high:
         return None
     if space.dtype in (np.uint8, np.bool_):
@@ -105,7 +108,7 @@ def image_in(space: Any) -> Image | None:
 
 
 def other_reading(space: Any) -> str | None:
-    """If a space could be read in another way than `image_in` does: which way was taken, and how to choose."""
+    """For a space that `image_in` may have misread, the text of a warning: how it was read, and how to change that."""
     if not isinstance(space, spaces.Box) or not 2 <= len(space.shape) <= 4:
         return None
     image = image_in(space)

@@ -1,7 +1,7 @@
-"""The leaves of a space, and the checks on their members."""
+"""Takes nested spaces apart into leaves, and checks the values that claim to be their members."""
 
 from collections.abc import Iterator, Sequence
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any, TypeAlias
 
 import numpy as np
 import tensorflow as tf
@@ -11,14 +11,17 @@ from rlphase._types import Array, Nest, Space
 
 _LEAF_SPACES = (spaces.Box, spaces.Discrete, spaces.MultiDiscrete, spaces.MultiBinary)
 LARGEST_FLOAT = float(np.finfo(np.float32).max)
+_LARGEST_FLOAT16 = 65504.0
+_MOST_DISCRETE_VALUES = 256
+"""An integer Box of actions with more values for an entry is treated as continuous, and rounded."""
 _FIX = "Mend its source, or replace such values with a wrapper such as gymnasium.wrappers.TransformObservation."
 
 Leaves: TypeAlias = Sequence[Array]
 """An observation, or a batch of them, as one array for each leaf of its space."""
 
 
-class BadRow(ValueError):
-    """A fault in one row of a batch, which whoever knows the rows can put a name to."""
+class RowError(ValueError):
+    """A fault in one row of a batch. A caller that knows which env the row belongs to adds that to the message."""
 
     def __init__(self, message: str, row: int = 0) -> None:
         super().__init__(message)
@@ -26,6 +29,7 @@ class BadRow(ValueError):
 
 
 def refuse_old_gym(thing: object) -> None:
+    """Raises for an env or a space of Gymnasium's predecessor."""
     if any(kind.__module__.partition(".")[0] == "gym" for kind in type(thing).__mro__):
         raise TypeError(
             f"{type(thing).__name__} comes from the old `gym` package, and rlphase needs Gymnasium. "
@@ -33,7 +37,8 @@ def refuse_old_gym(thing: object) -> None:
         )
 
 
-def keys_of(space: spaces.Dict) -> list[Any]:
+def sorted_keys(space: spaces.Dict) -> list[Any]:
+    """The keys in the order in which agents take the parts of a Dict space."""
     try:
         return sorted(space.spaces)
     except TypeError:
@@ -43,19 +48,26 @@ def keys_of(space: spaces.Dict) -> list[Any]:
         ) from None
 
 
-def leaf_spaces(space: Space) -> Iterator[Any]:
-    """The parts of any space that are no Dict or Tuple."""
+def leaves_as_declared(space: Space, path: tuple[Any, ...] = ()) -> Iterator[tuple[tuple[Any, ...], Any]]:
+    """The path and the space of each part that is no Dict or Tuple, in Gymnasium's order. It takes any space."""
     if not isinstance(space, spaces.Dict | spaces.Tuple):
-        yield space
+        yield path, space
         return
-    for part in space.spaces.values() if isinstance(space, spaces.Dict) else space.spaces:
-        yield from leaf_spaces(part)
+    for key, part in space.spaces.items() if isinstance(space, spaces.Dict) else enumerate(space.spaces):
+        yield from leaves_as_declared(part, (*path, key))
+
+
+def is_continuous(leaf: Any) -> bool:
+    """Whether agents treat a leaf of an action space as continuous."""
+    if not isinstance(leaf, spaces.Box):
+        return False
+    return leaf.dtype.kind == "f" or (leaf.high.astype(float) - leaf.low.astype(float)).max() >= _MOST_DISCRETE_VALUES
 
 
 def describe(space: Space) -> str:
     """What an agent's networks depend on in a space, in words that do not change between releases."""
     if isinstance(space, spaces.Dict):
-        return "Dict(" + ", ".join(f"{key}: {describe(space[key])}" for key in keys_of(space)) + ")"
+        return "Dict(" + ", ".join(f"{key}: {describe(space[key])}" for key in sorted_keys(space)) + ")"
     if isinstance(space, spaces.Tuple):
         return "Tuple(" + ", ".join(map(describe, space.spaces)) + ")"
     if isinstance(space, spaces.Discrete):
@@ -72,8 +84,8 @@ def discrete_ranges(space: Any) -> tuple[np.ndarray, np.ndarray]:
     if isinstance(space, spaces.MultiDiscrete):
         return space.start.astype(np.int64), space.nvec.astype(np.int64)
     if isinstance(space, spaces.Box):
-        low, high = space.low.astype(np.int64), space.high.astype(np.int64)
-        return low, np.asarray(high - low + 1)
+        low = space.low.astype(np.int64)
+        return low, np.asarray(space.high.astype(np.int64) - low + 1)
     return np.zeros(space.shape, np.int64), np.full(space.shape, 2)
 
 
@@ -88,17 +100,32 @@ def one_hot(indices: tf.Tensor, sizes: np.ndarray) -> tf.Tensor:
     return tf.cast(tf.gather(indices, entries, axis=1) == values, tf.float32)
 
 
-class Leaf(NamedTuple):
-    """A part of a space that is no Dict or Tuple."""
+class Leaf:
+    """A part of a space that is no Dict or Tuple.
 
-    path: tuple[Any, ...]
-    space: Any
-    name: str
-    """What errors call it."""
+    Attributes:
+        path: the keys that lead to it.
+        name: what errors call it, such as "observation['goal']".
+    """
+
+    def __init__(self, path: tuple[Any, ...], space: Any, name: str) -> None:
+        self.path = path
+        self.space = space
+        self.name = name
+        self._is_float32 = space.dtype == np.float32
+        self._range: tuple[np.ndarray, np.ndarray] | None = None
+        """The first and the last value of each entry, unless the space is a Box."""
+        if not isinstance(space, spaces.Box):
+            start, sizes = discrete_ranges(space)
+            self._range = start, start + sizes - 1
 
     def member(self, value: Any, batch: tuple[int, ...]) -> np.ndarray:
-        """Copies `value` into the space's dtype, checking all but the bounds of a Box."""
+        """Copies a member, or a batch of that shape, into the space's dtype. Checks all but the bounds of a Box."""
         space = self.space
+        # Most steps bring a sound float32 array, which needs the least of the checks below.
+        is_usual = self._is_float32 and type(value) is np.ndarray and value.dtype == space.dtype
+        if is_usual and value.shape == batch + space.shape and np.count_nonzero(np.isfinite(value)) == value.size:
+            return value.copy()
         try:
             array = np.asarray(value)
         except ValueError:
@@ -106,39 +133,43 @@ class Leaf(NamedTuple):
                 f"The {self.name} has parts of different shapes, but the space {describe(space)} needs one array. "
                 "If it is a pair from `env.reset()` or `agent.act()`, pass its first part."
             ) from None
-        if array.shape != batch + space.shape or array.dtype.kind not in "biuf":
+        kind = array.dtype.kind
+        if array.shape != batch + space.shape or kind not in "biuf":
             raise ValueError(
                 f"The {self.name} has shape {array.shape} and dtype {array.dtype}, but the space {describe(space)} "
                 f"needs numbers of shape {batch + space.shape}. Check that it comes from the agent's env."
             )
-        if array.dtype.kind == "f":
+        if kind == "f":
             self._check_finite(array, batch)
-        if not isinstance(space, spaces.Box):
-            start, sizes = discrete_ranges(space)
-            self._require((array >= start) & (array < start + sizes) & (array % 1 == 0), array, batch)
+        if self._range is not None:
+            first, last = self._range
+            self._require((array >= first) & (array <= last), array, batch)
         member = array.astype(space.dtype)
-        if array.dtype != member.dtype and member.dtype.kind != "f":
+        if array.dtype != member.dtype and member.dtype.kind != "f":  # The cast may have dropped a fraction.
             self._require(member == array, array, batch)
         return member
 
     def _check_finite(self, array: np.ndarray, batch: tuple[int, ...]) -> None:
-        largest = 65504.0 if self.space.dtype == np.float16 else LARGEST_FLOAT
-        narrow = array.itemsize <= min(4, self.space.dtype.itemsize)
-        good = np.isfinite(array) if narrow else np.abs(array) <= np.float64(largest)
+        """Requires numbers that stay finite both in the space's dtype and in float32."""
+        itemsize = self.space.dtype.itemsize
+        largest = _LARGEST_FLOAT16 if itemsize == 2 and self.space.dtype.kind == "f" else LARGEST_FLOAT
+        cannot_overflow = array.itemsize <= min(4, itemsize)
+        good = np.isfinite(array) if cannot_overflow else np.abs(array) <= np.float64(largest)
         if np.count_nonzero(good) < array.size:
             row, values = _first_fault(good, array, batch)
             fault = f"a number beyond ±{largest:.3g}" if np.isfinite(values).all() else "NaN or infinity"
-            raise BadRow(f"The {self.name} holds {fault}: {values}. {_FIX}", row)
+            raise RowError(f"The {self.name} holds {fault}: {values}. {_FIX}", row)
 
     def _require(self, inside: np.ndarray, array: np.ndarray, batch: tuple[int, ...]) -> None:
         if not inside.all():
             row, values = _first_fault(inside, array, batch)
-            raise BadRow(
+            raise RowError(
                 f"The {self.name} {values} lies outside the space {describe(self.space)}. Check its source.", row
             )
 
 
 def _first_fault(good: np.ndarray, array: np.ndarray, batch: tuple[int, ...]) -> tuple[int, np.ndarray]:
+    """The index and the values of the first row that is not all good."""
     if not batch:
         return 0, array
     row = int(np.argwhere(~good)[0, 0])
@@ -146,17 +177,19 @@ def _first_fault(good: np.ndarray, array: np.ndarray, batch: tuple[int, ...]) ->
 
 
 class Structure:
-    """The nest of a space: how a member comes apart into leaves, and goes together again.
+    """Splits the members of a nested space into a flat list of leaves, by sorted key, and nests them again.
 
     A part without entries, such as a Box of shape (0,), is no leaf. `nest` puts an empty tuple in its place.
 
     Args:
-        noun: what a member is called.
-        left_out: the path of an entry that is no leaf.
+        noun: what errors call a member: "observation" or "action".
+        left_out: the path of an entry to pass over.
     """
 
     def __init__(self, space: Space, noun: str, left_out: tuple[str, ...] | None = None) -> None:
-        self._space, self._noun, self._left_out = space, noun, left_out
+        self._space = space
+        self._noun = noun
+        self._left_out = left_out
         self.leaves = list(self._walk(space, ()))
         if not self.leaves:
             raise ValueError(f"The {noun} space {space} holds nothing. Give it at least one entry.")
@@ -166,7 +199,7 @@ class Structure:
 
     def _entries(self, space: Space, path: tuple[Any, ...]) -> list[tuple[Any, Space]]:
         if isinstance(space, spaces.Dict):
-            return [(key, space[key]) for key in keys_of(space) if (*path, key) != self._left_out]
+            return [(key, space[key]) for key in sorted_keys(space) if (*path, key) != self._left_out]
         assert isinstance(space, spaces.Tuple)
         return list(enumerate(space.spaces))
 
@@ -201,6 +234,8 @@ class Structure:
 
     def split(self, member: Nest, batch: tuple[int, ...] = ()) -> list[np.ndarray]:
         """Checked copies of the leaves of a member, or of a batch of them."""
+        if not self.leaves[0].path:  # The same result as below, and this runs at every step.
+            return [self.leaves[0].member(member, batch)]
         return [leaf.member(value, batch) for leaf, value in zip(self.leaves, self.pick(member))]
 
     def nest(self, values: Sequence[Any]) -> Nest:

@@ -14,10 +14,16 @@ from rlphase.spaces._members import Leaves, Structure, discrete_ranges, one_hot
 
 MASK = "action_mask"
 _WIDEST_SAMPLE = 2**20
+"""Made-up integer observations stay within this distance of 0."""
 
 Shape: TypeAlias = tuple[int, ...]
 Scale: TypeAlias = Callable[[int, tf.Tensor], tf.Tensor]
-"""Normalises the values of the Box with an index."""
+"""Takes the index of a Box among the leaves and its values, and returns the values normalised."""
+
+
+def has_mask(space: Space | None) -> bool:
+    """Whether the observations of a space hold an action mask."""
+    return isinstance(space, spaces.Dict) and MASK in space.spaces
 
 
 class Observations(Structure):
@@ -26,6 +32,7 @@ class Observations(Structure):
     Attributes:
         spaces: the space of each leaf.
         images: for each leaf, the image that it holds, or None.
+        has_mask: whether the observation has an action mask. That is no leaf, so networks do not see it.
     """
 
     def __init__(self, space: Space) -> None:
@@ -33,14 +40,17 @@ class Observations(Structure):
         self.space: Any = space
         self.spaces = [leaf.space for leaf in self.leaves]
         self.images = [image_in(leaf) for leaf in self.spaces]
-        self.has_mask = isinstance(space, spaces.Dict) and MASK in space.spaces
+        self.has_mask = has_mask(space)
 
     def features(
         self, leaves: Leaves, scale: Scale | None = None, ids: Mapping[int, Shape] | None = None, frames: int = 1
     ) -> list[tf.Tensor]:
         """Float32 tensors `[B, ...]`, of leaves `[B, ...]`, or `[B, frames, ...]` if there are several frames.
 
-        The choices whose indices are in `ids` come as int32 ids, with the shape that it gives after the batch axis.
+        Args:
+            scale: normalises the Boxes.
+            ids: the discrete leaves to give as int32 ids, for an Embedding, in place of one-hot vectors. It maps the
+                index of each to the shape of its ids after the batch axis.
         """
         features = []
         for index, (leaf, space) in enumerate(zip(leaves, self.spaces)):
@@ -72,12 +82,12 @@ class Observations(Structure):
                 start, sizes = discrete_ranges(space)
                 values = start + generator.integers(sizes, size=shape)
             elif space.dtype.kind != "f":
-                low, high = (np.clip(bound.astype(float), -_WIDEST_SAMPLE, _WIDEST_SAMPLE) for bound in _bounds(space))
+                low, high = np.clip(np.array([space.low, space.high], float), -_WIDEST_SAMPLE, _WIDEST_SAMPLE)
                 values = generator.integers(low.astype(int), high.astype(int), shape, endpoint=True)
             elif image is not None:
                 values = generator.uniform(image.low, image.high, shape)
             else:
-                values = np.clip(generator.normal(size=shape), *_bounds(space))
+                values = np.clip(generator.normal(size=shape), space.low, space.high)
             leaves.append(values.astype(space.dtype))
         return leaves
 
@@ -90,7 +100,7 @@ def _stacked(features: tf.Tensor, frames: int) -> tf.Tensor:
 
 
 def _ids(leaf: tf.Tensor, space: Space, frames: int) -> tf.Tensor:
-    """Choices, counted from 0. No id stands for a frame before the episode, so the first one is repeated there."""
+    """A discrete leaf, counted from 0. Frames from before the episode have no id, so they repeat its first frame."""
     start, sizes = discrete_ranges(space)
     ids = tf.cast(leaf, tf.int64) - start
     inside = tf.clip_by_value(ids, np.zeros_like(sizes), sizes - 1)  # Padding lies outside the space.
@@ -102,7 +112,3 @@ def _ids(leaf: tf.Tensor, space: Space, frames: int) -> tf.Tensor:
         rows = tf.reshape(is_padding[:, frame], [-1] + [1] * sizes.ndim)
         stack[frame] = tf.where(rows, stack[frame + 1], stack[frame])
     return tf.concat(stack, axis=-1) if sizes.ndim else tf.stack(stack, axis=-1)
-
-
-def _bounds(space: spaces.Box) -> tuple[np.ndarray, np.ndarray]:
-    return space.low, space.high

@@ -10,7 +10,10 @@ from gymnasium import wrappers
 from tests.envs.kit import QUIET, counting, idle
 from tests.kit import Wander
 
-pytestmark = [pytest.mark.filterwarnings("ignore:Training ended"), pytest.mark.filterwarnings("error:The agent is")]
+pytestmark = [
+    pytest.mark.filterwarnings("ignore:Training ended|train/return"),
+    pytest.mark.filterwarnings("error:The agent is"),
+]
 
 
 class Legacy(Wander):
@@ -29,13 +32,13 @@ class Legacy(Wander):
 class Scaling(gym.RewardWrapper):
     """A user's own normaliser."""
 
-    def __init__(self, env, power):
+    def __init__(self, env):
         super().__init__(env)
-        self.power, self.seen = power, {"steps": 0}
+        self.steps = 0
 
     def reward(self, reward):
-        self.seen["steps"] += 1
-        return 1 / self.seen["steps"] ** self.power
+        self.steps += 1
+        return 1 / self.steps
 
 
 def saved_and_restored(make, path):
@@ -62,11 +65,10 @@ def test_resume_is_exact(make, tmp_path):
     assert unbroken == resumed
 
 
-@pytest.mark.parametrize(("power", "words"), [(1, "afresh: the env paid other rewards"), (0, "not: Scaling.seen held")])
-def test_a_wrapper_that_cannot_be_restored_is_told(power, words, tmp_path):
-    *_, restored = saved_and_restored(lambda: Scaling(Wander(), power), tmp_path)
-    with pytest.warns(UserWarning, match=words):
-        restored.train(Scaling(Wander(), power), 1, **QUIET)
+def test_a_wrapper_that_cannot_be_restored_is_told(tmp_path):
+    *_, restored = saved_and_restored(lambda: Scaling(Wander()), tmp_path)
+    with pytest.warns(UserWarning, match="afresh: the env paid other rewards"):
+        restored.train(Scaling(Wander()), 1, **QUIET)
 
 
 def test_a_vector_env_gets_its_statistics_back(tmp_path):

@@ -8,7 +8,7 @@ import gymnasium as gym
 import numpy as np
 import pytest
 from gymnasium import spaces
-from gymnasium.vector import AsyncVectorEnv, AutoresetMode, SyncVectorEnv
+from gymnasium.vector import AsyncVectorEnv, SyncVectorEnv
 
 import rlphase
 from tests.envs.kit import QUIET, Edited, Unstated, collect, counting, idle, moves, shared
@@ -63,87 +63,6 @@ def test_a_deep_copy_of_the_env_is_an_env_of_its_own():
     assert copy.deepcopy(env).step(0)[0].tolist() == [5, 0, 2]
     agent.train(env, 1, **QUIET)
     assert moves(agent.seen)[-1] == (False, 0, 1, 0, 2)
-
-
-class Alternating(gym.Wrapper):
-    """Only the action `time % 2` is legal, which it tells in `info` or through a method."""
-
-    def __init__(self, env, way="info", form=lambda legal: legal):
-        super().__init__(env)
-        self.way, self.form = way, form
-        if way == "method":
-            self.action_masks = self._mask
-
-    def _mask(self):
-        return self.form(np.arange(2) == self.env.time % 2)
-
-    def _info(self):
-        return {"action_mask": self._mask()} if self.way == "info" else {}
-
-    def reset(self, **options):
-        return self.env.reset(**options)[0], self._info()
-
-    def step(self, action):
-        assert action == self.env.time % 2, "an illegal action"
-        return *self.env.step(action)[:4], self._info()
-
-
-@pytest.mark.parametrize("way", ["info", "method"])
-@pytest.mark.parametrize("mode", [None, *AutoresetMode])
-@pytest.mark.parametrize("outer", [lambda env: env, gym.wrappers.vector.DictInfoToList])
-def test_masks_are_found_wherever_the_env_gives_them(way, mode, outer):
-    def wrap(env):
-        return Alternating(env, way)
-
-    env = wrap(Counting(3)) if mode is None else outer(counting(3, 4, mode=mode, wrap=wrap))
-    assert all(t.masks.tolist() == [t.observations[0][2] % 2 == a for a in (0, 1)] for t in collect(env, 12))
-    assert sorted(rlphase.evaluate(shared(), env, 2).returns) == ([6, 6] if mode is None else [6, 10])
-
-
-@pytest.mark.parametrize("form", [list, tuple, np.float32, np.int8])
-def test_a_mask_is_anything_of_zeros_and_ones(form):
-    assert [t.actions for t in collect(Alternating(Counting(3), form=form), 3)] == [0, 1, 0]
-
-
-@pytest.mark.parametrize(
-    ("mask", "words"),
-    [
-        ([0, -np.inf], "is no mask"),
-        ([0.5, 0.5], "is no mask"),
-        ([1, np.nan], "is no mask"),
-        ([1, 2], "is no mask"),
-        (["1", "0"], "is no mask"),
-        ([1], "has 1 entries"),
-        ([0, 0], "no legal action"),
-    ],
-)
-def test_what_is_no_mask_is_refused_everywhere(mask, words):
-    def wrap(env):
-        return Alternating(env, form=lambda _: mask)
-
-    agent, zeros = shared(), np.zeros(3)
-    for use in (
-        lambda: collect(wrap(Counting(3)), 1),
-        lambda: collect(counting(3, 3, wrap=wrap), 1),
-        lambda: rlphase.evaluate(agent, wrap(Counting(3)), 1),
-        lambda: agent.predict(zeros[None], phase=rlphase.EVAL, action_mask=[mask]),
-        lambda: agent.observe(zeros, 0, 0.0, zeros, terminated=False, next_action_mask=mask),
-    ):
-        with pytest.raises(ValueError, match=words):
-            use()
-
-
-@pytest.mark.parametrize(
-    ("space", "mask", "action"),
-    [(spaces.MultiBinary(2), [1, 0, 0, 1], [0, 1]), (spaces.Box(0.5, 0.5, (2,)), None, [0.5, 0.5])],
-)
-def test_the_mask_method_binds_all_choices_and_no_amounts(space, mask, action):
-    env = Wander(action_space=space)
-    env.action_masks = lambda: mask or [True]
-    agent = idle(env, "PPO")
-    agent.train(env, 8, **QUIET)
-    assert agent.actor.preprocessor.actions.to_env(np.array([t.actions for t in agent.seen])).tolist() == [action] * 8
-    assert (rlphase.Demonstrations.record(agent, env, 1)[0].actions == action).all()
 
 
 class Reusing(gym.Env):

@@ -5,8 +5,9 @@ from gymnasium import spaces
 from gymnasium.vector import AutoresetMode, SyncVectorEnv
 
 import rlphase
+from rlphase.runs._evaluation import Evaluation, evaluate_unless_stopped
 from tests.envs.kit import QUIET, Edited, counting, shared
-from tests.kit import AGENTS, Recorder, Wander, env_for, recorded, small
+from tests.kit import AGENTS, Counting, Recorder, StepCounter, Wander, env_for, recorded, small
 
 
 @pytest.mark.parametrize("mode", AutoresetMode)
@@ -79,3 +80,58 @@ def test_predict_is_traced_once():
     assert recorded(agent.networks["online"])
     agent.predict(np.zeros((2, 3)), phase=rlphase.EVAL)
     assert recorded(agent.networks["online"]) == []
+
+
+def test_an_agent_acts_for_all_envs_in_one_call_with_a_state_for_each(monkeypatch):
+    agent = small("DQN", torso=StepCounter)
+    select, calls = agent.actor.select_actions, []
+
+    def noting(situation, *rest):
+        calls.append((situation.observed.leaves[0][:, 2].tolist(), situation.state[0][:, 0].tolist()))
+        return select(situation, *rest)
+
+    monkeypatch.setattr(agent.actor, "select_actions", noting)
+    rlphase.evaluate(agent, counting(2, 3, mode="SameStep"), 4)
+    assert calls == [(times, times) for times in ([0, 0], [1, 1], [0, 2], [1, 0], [0, 1], [1, 2])]
+
+
+def test_an_override_of_act_is_what_plays():
+    class Stubborn(rlphase.DQN):
+        def act(self, observation, state=None, **options):
+            return 1, state
+
+    env = counting(2, 2)
+    agent = Stubborn(env.single_observation_space, env.single_action_space, torso=list)
+    assert [each.actions.tolist() for each in rlphase.Demonstrations.record(agent, env, 2)] == [[1, 1], [1, 1]]
+
+
+def test_a_function_is_not_called_for_spare_envs():
+    calls = []
+    assert rlphase.evaluate(lambda x: calls.append(x) or 0, counting(*[3] * 8), 2).lengths.tolist() == [3, 3]
+    assert len(calls) == 6
+
+
+@pytest.mark.parametrize("vector", [False, True])
+def test_a_function_plays_in_spaces_that_agents_do_not_support(vector):
+    class Echo(gym.Env):
+        observation_space = action_space = spaces.Text(5)
+
+        def reset(self, *, seed=None, options=None):
+            return "hello", {}
+
+        def step(self, action):
+            return "bye", float(action == "HELLO"), True, False, {}
+
+    assert rlphase.evaluate(str.upper, SyncVectorEnv([Echo] * 2) if vector else Echo(), 3).mean_return == 1
+
+
+def test_an_evaluation_stops_at_once_when_it_is_told_to():
+    env = Counting(9)
+    assert evaluate_unless_stopped(lambda _: 0, env, 2, stop=lambda: env.time == 3) is None
+    assert (env.episode, env.time) == (0, 3)
+
+
+def test_an_evaluation_prints_its_success_rate():
+    assert str(Evaluation(np.array([1.0, 4.0]), np.array([1, 1]), 0.5)) == (
+        "2 episodes, from 1.0 to 4.0, success rate 50.0%, mean return 2.5"
+    )
