@@ -13,6 +13,7 @@ if TYPE_CHECKING:
     from rlphase.agents._sac import SAC, SACConfig
     from rlphase.agents._td3 import TD3, TD3Config
     from rlphase.agents._trpo import TRPO, TRPOConfig
+    from rlphase.buffers._hindsight import Hindsight
     from rlphase.buffers._minibatch import Batch
     from rlphase.building._audit import audit
     from rlphase.core._agent import Agent
@@ -49,6 +50,7 @@ __all__ = [
     "DQNConfig",
     "Demonstrations",
     "GAILConfig",
+    "Hindsight",
     "IQLConfig",
     "Network",
     "NonFiniteError",
@@ -85,6 +87,7 @@ _NAMES_BY_MODULE = {
     "rlphase.agents._sac": ("SAC", "SACConfig"),
     "rlphase.agents._td3": ("TD3", "TD3Config"),
     "rlphase.agents._trpo": ("TRPO", "TRPOConfig"),
+    "rlphase.buffers._hindsight": ("Hindsight",),
     "rlphase.buffers._minibatch": ("Batch",),
     "rlphase.building._audit": ("audit",),
     "rlphase.core._agent": ("Agent",),

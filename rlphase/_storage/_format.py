@@ -4,7 +4,7 @@ docs/formats.md describes them, and checkpoints/_migrations.py brings older file
 against these annotations before it is restored.
 """
 
-from typing import Annotated, Any, Protocol, TypeAlias, TypedDict
+from typing import Annotated, Any, NotRequired, Protocol, TypeAlias, TypedDict
 
 import numpy as np
 
@@ -146,6 +146,8 @@ class Ring(TypedDict):
     written: Count
     added: Count
     chains: list[tuple[EnvId, list[Count]]]
+    best_goal_rewards: NotRequired[np.ndarray]
+    """With hindsight: the highest `compute_reward` of a step that did not terminate, and of one that did."""
 
 
 RING_COLUMNS = ("action", "reward", "acted", "terminated", "drawable", "next", "previous", "random")

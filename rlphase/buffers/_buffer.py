@@ -8,7 +8,7 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from rlphase._storage._schema import check_same
-from rlphase._types import Nest
+from rlphase._types import Env, Nest
 from rlphase.buffers._minibatch import Arrays, Unpack, UpdateContext
 from rlphase.buffers._sequences import ConsecutiveSteps
 from rlphase.envs._transitions import Transitions
@@ -121,6 +121,9 @@ class Buffer:
 
     def expect_envs(self, count: int) -> None:
         """Learns how many envs will feed it, and refuses if it cannot hold so many."""
+
+    def read_env(self, env: Env) -> None:
+        """Takes what it needs from the env that is about to feed it, and refuses an env that lacks it."""
 
     @property
     def warming_up(self) -> bool:

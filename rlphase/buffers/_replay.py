@@ -13,13 +13,16 @@ import numpy as np
 
 from rlphase._settings import Settings, setting
 from rlphase._storage import _format
-from rlphase._storage._schema import check_same, check_schema
+from rlphase._storage._schema import check_rows, check_same, check_schema
+from rlphase._types import Env
 from rlphase.buffers._buffer import OTHER_BUFFER, Buffer, RewardFunction, Sample, example_transitions
+from rlphase.buffers._hindsight import Hindsight, Relabeler
 from rlphase.buffers._minibatch import Arrays, Minibatch, Unpack
 from rlphase.buffers._replay_scale import ReplayScale
 from rlphase.buffers._ring import ONE_STEP, Ring, resized
 from rlphase.buffers._sequences import UnpackWindows, Windows
 from rlphase.buffers._stack_warning import StackWatch
+from rlphase.envs._goals import GoalLayout
 from rlphase.envs._transitions import Transitions
 from rlphase.inputs._spec import Spec
 from rlphase.schedules import Linear, Rate, value_at
@@ -68,6 +71,13 @@ class ReplaySettings(Settings):
     """For a network with state: consecutive steps that are learned from together."""
     burn_in: int = setting(4, at_least=0)
     """For a network with state: steps before those, which only bring the stored state up to date."""
+    hindsight: bool | Hindsight = False
+    """For a goal env, draw most steps with a goal that their episode achieved: True, or a `rlphase.Hindsight`."""
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if not isinstance(self.hindsight, bool | Hindsight):
+            raise TypeError(f"hindsight must be True, False or a rlphase.Hindsight(...), got {self.hindsight!r}.")
 
 
 class _Returns(NamedTuple):
@@ -130,6 +140,7 @@ class ReplayBuffer(Buffer):
         self._examples = math.ceil(config.batch_size / (config.sequence_length if self._recurrent else 1))
         self._window = config.burn_in + config.sequence_length + config.n_step if self._recurrent else ONE_STEP
         self._ring = self._new_ring(self._least_capacity() if _is_never_filled.get() else config.replay_capacity)
+        self._relabeler = self._new_relabeler(config.hindsight) if config.hindsight else None
         self._stack_watch = StackWatch(spec.preprocessor, config.replay_capacity)
         self._offline = False
         self._due = 0
@@ -142,11 +153,30 @@ class ReplayBuffer(Buffer):
         alpha = self._config.priority_alpha if self._config.prioritized else None
         return Ring(self._spec, capacity, self._window, alpha)
 
+    def _new_relabeler(self, hindsight: bool | Hindsight) -> Relabeler:
+        preprocessor = self._spec.preprocessor
+        layout = GoalLayout(preprocessor.observations)
+        if self._recurrent:
+            raise ValueError(
+                "Hindsight cannot train a network with state: the states in the replay were computed under the real "
+                "goal, and would be wrong under a new one. Use frame_stack for memory, or leave hindsight off."
+            )
+        # Networks get achieved goals as desired ones, which the statistics of the real desired goals may not cover.
+        for pair in zip(layout.achieved, layout.desired):
+            preprocessor.normalizer.pool(*pair)
+        return Relabeler(hindsight if isinstance(hindsight, Hindsight) else Hindsight(), layout, self._ring)
+
     def empty_copy(self, capacity: int, *, offline: bool = False) -> Self:
         """An empty replay with the same settings and `reward_scale`. With `offline`, its batches say that they are."""
         twin = copy.copy(self)
-        vars(twin).update(_ring=self._new_ring(capacity), _offline=offline, _due=0)
+        ring = self._new_ring(capacity)
+        relabeler = self._relabeler and self._relabeler.for_ring(ring)
+        vars(twin).update(_ring=ring, _relabeler=relabeler, _offline=offline, _due=0)
         return twin
+
+    def read_env(self, env: Env) -> None:
+        if self._relabeler is not None:
+            self._relabeler.read_env(env)
 
     def expect_envs(self, count: int) -> None:
         """Sizes a sample: the most updates that one step of the envs can make due, within a bound on their memory."""
@@ -195,9 +225,14 @@ class ReplayBuffer(Buffer):
     def sample(self, generator: np.random.Generator, steps: int, rewards: RewardFunction | None = None) -> Sample:
         beta = value_at(self._config.priority_beta, steps) if self._config.prioritized else 0.0
         rows, weights = self._ring.draw(generator, self._batches_per_sample * self._examples, beta)
-        arrays = self._sequences(rows, rewards) if self._recurrent else self._single_steps(rows, rewards)
+        if self._relabeler is not None:
+            arrays = self._relabeled_steps(self._relabeler, rows, generator, rewards)
+        else:
+            arrays = self._sequences(rows, rewards) if self._recurrent else self._single_steps(rows, rewards)
         if self.reward_scale is not None:
             scale = self.reward_scale.for_draw(self._ring, generator, rewards)
+            if self._relabeler is not None:  # New goals may pay what no recorded step ever did.
+                scale.make_room_for(arrays.rewards, arrays.discounts)
             arrays = arrays._replace(rewards=scale.scaled(arrays.rewards))
         if self._noise_shape is not None:
             noise = generator.standard_normal((*arrays.rewards.shape, *self._noise_shape), np.float32)
@@ -211,7 +246,7 @@ class ReplayBuffer(Buffer):
 
     def example(self) -> Sample:
         replay = self.empty_copy(self._least_capacity())
-        replay.reward_scale = None
+        vars(replay).update(reward_scale=None, _relabeler=None)  # Neither may see made-up steps.
         replay.add(example_transitions(self._spec, self._window))
         return replay.sample(np.random.default_rng(0), 0)
 
@@ -223,6 +258,26 @@ class ReplayBuffer(Buffer):
         else:
             returns = self._returns(rows, rewards)
         return self._arrays(ring.frames(rows), rows, returns, ring.frames(returns.last))
+
+    def _relabeled_steps(
+        self, relabeler: Relabeler, rows: np.ndarray, generator: np.random.Generator, rewards: RewardFunction | None
+    ) -> Arrays:
+        if rewards is not None:
+            raise ValueError(
+                "GAIL and AIRL learn rewards for the real goals, which say nothing of the new goals of hindsight. "
+                "Build their learner without hindsight."
+            )
+        relabeler.catch_up()
+        goals = relabeler.draw_goals(rows, generator)
+        path = self._path(rows)
+        earned, ended = relabeler.outcomes(path[:-1], goals)
+        for step in range(1, self._config.n_step):  # A return stops where its new goal ends the episode.
+            path[step + 1 :] = np.where(ended[step - 1], path[step], path[step + 1 :])
+        returns = self._sum_along(path, earned, ended)
+        arrays = self._arrays(relabeler.frames(rows, goals), rows, returns, relabeler.frames(returns.last, goals))
+        if (masks := arrays.next_masks) is not None:  # An env may allow no action after a success that now is none.
+            masks[~masks.any(axis=1) & ~returns.terminated] = True
+        return arrays
 
     def _sequences(self, starts: np.ndarray, rewards: RewardFunction | None) -> Arrays:
         """A window from each of `starts`. Windows run on across the ends of episodes, so none is ever padded."""
@@ -257,23 +312,32 @@ class ReplayBuffer(Buffer):
         )
 
     def _returns(self, rows: np.ndarray, rewards: RewardFunction | None) -> _Returns:
-        """The n-step returns. They stop short at the end of an episode, at an env's newest row, and at a cut."""
+        """The n-step returns, of the recorded rewards or of those that a function gives."""
         ring = self._ring
-        # `path[k]` is the row k steps on. A return that has stopped stays on its last row.
+        path = self._path(rows)
+        visited = path[:-1]
+        if rewards is None:
+            earned = ring.rewards[visited]
+        else:
+            earned = rewards(ring.transitions(visited.ravel())).reshape(visited.shape)
+        return self._sum_along(path, earned, ring.terminated[visited])
+
+    def _path(self, rows: np.ndarray) -> np.ndarray:
+        """`path[k]` is the row k steps on. It stays at the end of an episode, at an env's newest row, and at a cut."""
+        ring = self._ring
         path = np.empty((self._config.n_step + 1, len(rows)), np.int64)
         path[0] = rows
         for step in range(self._config.n_step):
             here = path[step]
             goes_on = ring.acted[here] & ~ring.random[here] if step and self._cut_returns else ring.acted[here]
             path[step + 1] = np.where(goes_on, ring.next[here], here)
-        visited = path[:-1]
-        moved = visited != path[1:]
-        if rewards is None:
-            earned = ring.rewards[visited]
-        else:
-            earned = rewards(ring.transitions(visited.ravel())).reshape(moved.shape)
+        return path
+
+    def _sum_along(self, path: np.ndarray, earned: np.ndarray, ended: np.ndarray) -> _Returns:
+        """The returns of a path, from the reward and the termination `[n_step, B]` of the step from each row."""
+        moved = path[:-1] != path[1:]
         steps = moved.sum(axis=0)
-        terminated = (ring.terminated[visited] & moved).any(axis=0)
+        terminated = (ended & moved).any(axis=0)
         return _Returns(
             rewards=(self._powers[:-1, None] * np.where(moved, earned, np.float32(0))).sum(axis=0),
             discounts=self._powers[steps] * ~terminated,
@@ -300,16 +364,23 @@ class ReplayBuffer(Buffer):
         return {"replay_capacity": self._ring.capacity, "replay window": self._window, "prioritized": prioritized}
 
     def contents(self) -> _format.Ring:
-        return self._ring.snapshot()
+        contents = self._ring.snapshot()
+        if self._relabeler is not None:
+            contents["best_goal_rewards"] = self._relabeler.best_rewards
+        return contents
 
     def fit_contents(self, layout: dict[str, Any], contents: _format.Ring) -> _format.Ring:
         saved_capacity = layout["replay_capacity"]
         check_same(layout | {"replay_capacity": self._ring.capacity}, self.layout(), OTHER_BUFFER)
         check_schema(saved_capacity, _format.Count, "replay_capacity")
         self._ring.check_snapshot(contents, saved_capacity)
+        if "best_goal_rewards" in contents:
+            check_rows("the replay's best goal rewards", [contents["best_goal_rewards"]], 2, [((), np.float64)])
         if saved_capacity == self._ring.capacity:
             return contents
-        return resized(contents, saved_capacity, self._ring.capacity, self._spec.preprocessor.frame_stack)
+        return contents | resized(contents, saved_capacity, self._ring.capacity, self._spec.preprocessor.frame_stack)
 
     def load_contents(self, contents: _format.Ring | None) -> None:
         self._ring.load(contents)
+        if self._relabeler is not None:
+            self._relabeler.start_over(self._ring, None if contents is None else contents.get("best_goal_rewards"))

@@ -51,6 +51,11 @@ class BoundedScale:
             if not terminated:
                 self._episodes[env_id] = total, recent + (reward - recent) / _RECENT_STEPS
 
+    def make_room_for(self, returns: np.ndarray, discounts: np.ndarray) -> None:
+        """Raises the largest value to what any of some n-step returns is worth if it is earned again and again."""
+        if self._value_limit is not None:
+            self._largest_value = max(self._largest_value, float((np.abs(returns) / (1 - discounts)).max()))
+
     def scaled(self, rewards: np.ndarray) -> np.ndarray:
         scaled = self._deviation.scaled(rewards)
         if self._value_limit is None or not self._largest_value:

@@ -68,6 +68,7 @@ class Ring:
         acted: whether the row has an action, a reward and a next observation.
         random: whether exploration drew its action at random.
         added: how many transitions the ring has ever been given.
+        written: how many rows it has ever written, which is the position of the next.
     """
 
     masks: np.ndarray | None
@@ -112,7 +113,7 @@ class Ring:
         for column, frame in zip(self.observations, spec.preprocessor.padding):
             column[capacity] = frame
         self._priorities = None if alpha is None else Priorities(capacity)
-        self._written = 0
+        self.written = 0
         self.load(None)
 
     def check_room_for(self, envs: int) -> None:
@@ -130,7 +131,7 @@ class Ring:
 
     @property
     def termination_rate(self) -> float:
-        return self._terminations / max(1, min(self.added, self._written, self.capacity))
+        return self._terminations / max(1, min(self.added, self.written, self.capacity))
 
     def add(self, transitions: Transitions) -> None:
         """Writes transitions over the oldest rows. The result does not depend on how they are cut into batches."""
@@ -138,10 +139,10 @@ class Ring:
             self._make_masks()
         self.added += transitions.size
         while True:
-            start = self._written
+            start = self.written
             placement = self._place(transitions)
-            if self._written > self.capacity:
-                self._forget(np.arange(max(start, self.capacity), self._written) % self.capacity)
+            if self.written > self.capacity:
+                self._forget(np.arange(max(start, self.capacity), self.written) % self.capacity)
             placed = len(placement.observations)
             if placed == transitions.size:
                 self._write(transitions, placement)
@@ -152,31 +153,31 @@ class Ring:
     def _place(self, transitions: Transitions) -> _Placement:
         """Gives transitions their positions, until one would overwrite a row that an earlier one links to."""
         placement = _Placement()
-        oldest_needed = self._written
+        oldest_needed = self.written
         reach = self.capacity - _MOST_ROWS_OF_A_STEP
         for index, (env_id, first) in enumerate(zip(transitions.env_ids.tolist(), transitions.first.tolist())):
-            if self._written - oldest_needed > reach:
+            if self.written - oldest_needed > reach:
                 break
             chain = self._chains[env_id]
             if chain and chain[0] < oldest_needed:
-                if self._written - chain[0] > reach:  # The ring has caught up with an idle env.
+                if self.written - chain[0] > reach:  # The ring has caught up with an idle env.
                     chain.clear()
                 else:
                     oldest_needed = chain[0]
             if first or not chain:
                 placement.openings.append(index)
                 if chain:
-                    placement.episode_links.append((chain[-1], self._written))
+                    placement.episode_links.append((chain[-1], self.written))
                 self._extend(chain, placement)
             placement.observations.append(chain[-1])
-            placement.next_observations.append(self._written)
+            placement.next_observations.append(self.written)
             self._extend(chain, placement)
         return placement
 
     def _extend(self, chain: collections.deque[int], placement: _Placement) -> None:
         """Gives the next position to an env's chain."""
-        chain.append(self._written)
-        self._written += 1
+        chain.append(self.written)
+        self.written += 1
         if ONE_STEP < self._window <= len(chain):
             placement.completed.append(chain[-self._window])
 
@@ -252,7 +253,7 @@ class Ring:
 
     def draw_uniformly(self, generator: np.random.Generator, count: int) -> np.ndarray:
         """Draws from all filled rows, a tenth more often than should be needed, and keeps the drawable ones."""
-        size = min(self._written, self.capacity)
+        size = min(self.written, self.capacity)
         tries = int(1.1 * count * size / self._drawable_count) + 8
         while True:
             rows = (generator.random(tries) * size).astype(np.int64)
@@ -269,12 +270,17 @@ class Ring:
 
     def frames(self, rows: np.ndarray) -> list[np.ndarray]:
         """The observations of rows; if frames are stacked, with an axis for them after those of `rows`."""
-        if self._frame_stack > 1:
-            history = [rows]
-            for _ in range(self._frame_stack - 1):
-                history.append(self.previous[history[-1]])
-            rows = np.stack(history[::-1], axis=-1)
-        return [column.take(rows, axis=0) for column in self.observations]
+        stacks = self.stacks(rows)
+        return [column.take(stacks, axis=0) for column in self.observations]
+
+    def stacks(self, rows: np.ndarray) -> np.ndarray:
+        """The row of each of the frames that `frames` gives."""
+        if self._frame_stack == 1:
+            return rows
+        history = [rows]
+        for _ in range(self._frame_stack - 1):
+            history.append(self.previous[history[-1]])
+        return np.stack(history[::-1], axis=-1)
 
     def starts_episode(self, rows: np.ndarray) -> np.ndarray:
         return self.previous[rows] == self.capacity
@@ -297,12 +303,12 @@ class Ring:
         )
 
     def snapshot(self) -> _format.Ring:
-        size = min(self._written, self.capacity)
+        size = min(self.written, self.capacity)
         return {
             "columns": {name: column[:size] for name, column in self._columns.items()},
             "priorities": None if self._priorities is None else self._priorities.values[:size],
             "top_priority": self._top_priority,
-            "written": self._written,
+            "written": self.written,
             "added": self.added,
             "chains": [(env_id, list(chain)) for env_id, chain in self._chains.items()],
         }
@@ -329,9 +335,9 @@ class Ring:
 
     def load(self, snapshot: _format.Ring | None) -> None:
         """Takes over a snapshot, or becomes empty. Rows that were never written stay untouched, and take no memory."""
-        used = min(self._written, self.capacity)
+        used = min(self.written, self.capacity)
         saved = snapshot or _format.Ring(columns={}, priorities=None, top_priority=1.0, written=0, added=0, chains=[])
-        self._written = saved["written"]
+        self.written = saved["written"]
         self.added = saved["added"]
         self._top_priority = saved["top_priority"]
         self._chains: dict[int, collections.deque[int]] = collections.defaultdict(
@@ -346,9 +352,9 @@ class Ring:
         self._drawable[:used] = self.acted[:used] = self.terminated[:used] = False
         for name, values in saved["columns"].items():
             self._columns[name][: len(values)] = values
-        self._drawable_count = int(self._drawable[: self._written].sum())
-        self._terminations = int(self.terminated[: self._written].sum())
-        if self._priorities is not None and (used or self._written):
+        self._drawable_count = int(self._drawable[: self.written].sum())
+        self._terminations = int(self.terminated[: self.written].sum())
+        if self._priorities is not None and (used or self.written):
             self._priorities.set_all(np.zeros(0) if saved["priorities"] is None else saved["priorities"])
 
 

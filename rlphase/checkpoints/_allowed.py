@@ -11,6 +11,7 @@ from gymnasium import spaces
 from rlphase import _defaults, _keras_compat, networks, optimizers, phase, schedules
 from rlphase._checks import import_extra
 from rlphase._storage._schema import Refusal
+from rlphase.buffers import _hindsight
 
 
 def _names(text: str) -> tuple[str, ...]:
@@ -39,6 +40,7 @@ _LAYERS = _names("""
 _CLASSES = {
     "gymnasium.spaces": _names("Box Discrete MultiDiscrete MultiBinary Dict Tuple"),
     "rlphase.defaults": _names("UnlessImages UnlessManyEnvs"),
+    "rlphase.hindsight": _names("Hindsight LeftOutFunction"),
     "rlphase.phase": _names("PhaseContext Phases"),
     "rlphase.schedules": _names("Linear"),
     "rlphase.networks": _names("MLP NatureCNN NestMap NoisyDense"),
@@ -79,6 +81,7 @@ OPERATIONS = {name: re.sub(r"\B([A-Z])", r"_\1", name).lower() for name in _OPER
 _HOMES = {
     "gymnasium.spaces": spaces,
     "rlphase.defaults": _defaults,
+    "rlphase.hindsight": _hindsight,
     "rlphase.phase": phase,
     "rlphase.schedules": schedules,
     "rlphase.networks": networks,

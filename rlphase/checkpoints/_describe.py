@@ -19,6 +19,7 @@ from rlphase import _keras_compat
 from rlphase._defaults import UnlessImages, UnlessManyEnvs
 from rlphase._dtype_policy import POLICIES
 from rlphase._storage import _format
+from rlphase.buffers._hindsight import Hindsight, without_code
 from rlphase.checkpoints._allowed import OPERATIONS, name_of_class, name_of_function
 from rlphase.networks import Network, unwrap
 from rlphase.networks._blocks import MLP, NestMap
@@ -193,6 +194,8 @@ def _arguments(value: Any) -> dict[str, Any]:
         return {"usual": int(value), "for_images": value.for_images}
     if isinstance(value, UnlessManyEnvs):
         return {"usual": int(value)}
+    if isinstance(value, Hindsight):
+        return dict(vars(without_code(value)))
     if dataclasses.is_dataclass(value):
         return dict(vars(value))
     if isinstance(value, Optimizer):

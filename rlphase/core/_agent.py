@@ -524,6 +524,7 @@ class Agent(Generic[ConfigT]):
     def _prepare_for(self, env: Env) -> None:
         check_env(env, self.observation_space, self.action_space)
         self.buffer.expect_envs(env_count(env))
+        self.buffer.read_env(env)
 
     def _collector(self, env: Env, options: Options) -> Feeder:
         def make() -> Feeder:

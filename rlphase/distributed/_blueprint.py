@@ -9,6 +9,7 @@ import numpy as np
 
 from rlphase import _defaults, _keras_compat
 from rlphase._dtype_policy import under_policy
+from rlphase.buffers._hindsight import Hindsight
 from rlphase.buffers._replay import never_filled
 from rlphase.checkpoints._registry import Construction, Registry
 from rlphase.core._agent import Agent
@@ -45,6 +46,8 @@ def _recipe(registry: Registry) -> tuple[Construction, _defaults.Defaults]:
 def _substitute(part: Any) -> Any:
     if isinstance(part, (Optimizer, *_keras_compat.OPTIMIZER_TYPES)):  # It is tied to variables, and will never run.
         return Adam, (0.001,)
+    if isinstance(part, Hindsight):  # Its functions may be tied to an env, and will never run.
+        return Hindsight, ()
     if isinstance(part, Agent):
         return _built, (*_recipe(part.registry), part.actor.get_weights())
     return None

@@ -35,6 +35,7 @@ class Worker:
         collector = Collector(self._make_env(), agent.actor, generator, autoreset_mode=self._autoreset_mode)
         collector.statistics.info_keys = self._log_info
         agent.buffer.expect_envs(collector.count)
+        agent.buffer.read_env(collector.env)
         self._weights = Weights(agent)
         self._weights.adopt(shared, to_target=True)
         return collector
@@ -51,7 +52,7 @@ class Worker:
             while agent.updates - first_update < updates and (left := shared.steps + most_steps - agent.steps) > 0:
                 transitions = collector.collect(min(agent.buffer.steps_until_due, left))
                 for index, moments in seen.items():
-                    moments.add(transitions.observations[index])
+                    moments.add(preprocessor.normalizer.values_for(index, transitions.observations))
                 yield transitions
 
         agent.train_loop(batches())

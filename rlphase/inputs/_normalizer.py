@@ -85,12 +85,24 @@ class Normalizer:
         }
         self.variables = list(self._published.values())
         self.frozen = False
+        self._pools: dict[int, tuple[int, ...]] = {}
+
+    def pool(self, *indices: int) -> None:
+        """Gives some leaves of one shape the same statistics, which are those of all their values."""
+        self._pools |= dict.fromkeys(indices, indices)
+
+    def values_for(self, index: int, leaves: Leaves) -> np.ndarray:
+        """What a batch of observations adds to the statistics of one leaf."""
+        if index not in self._pools:
+            return leaves[index]
+        by_step = np.stack([leaves[each] for each in self._pools[index]], axis=1)
+        return by_step.reshape(-1, *by_step.shape[2:])
 
     def add(self, leaves: Leaves) -> None:
         if self.frozen:
             return
         for index, moments in self.moments.items():
-            moments.add(leaves[index])
+            moments.add(self.values_for(index, leaves))
 
     def fit(self, batches: Iterable[Leaves]) -> None:
         """Adds these, and then freezes: a policy that is fitted under the statistics would not follow them."""
