@@ -27,7 +27,7 @@ import one_sided
 import rlphase
 from rlphase import Demonstrations
 
-CARTPOLE, ACROBOT, PENDULUM = "CartPole-v1", "Acrobot-v1", "Pendulum-v1"
+CARTPOLE, ACROBOT, PENDULUM, HOPPER = "CartPole-v1", "Acrobot-v1", "Pendulum-v1", "Hopper-v5"
 SEEDS, EPISODES, ENVS = range(5), 50, 16
 
 
@@ -54,26 +54,26 @@ def trained(agent, env_id, steps, wrap=lambda env: env):
     return agent
 
 
-def scored(agent, env_id, shown, seed):
+def scored(agent, env_id, expert, seed):
     """The greedy policy on fresh episodes, also on a scale from a random policy (0) to the demonstrations (1)."""
     played = Demonstrations.record(agent, gym.make(env_id), EPISODES, seed=10_000 + seed)
-    score, low, high = (each.returns.mean() for each in (played, at_random(env_id, EPISODES, 0), shown))
+    score, low, high = (each.returns.mean() for each in (played, at_random(env_id, EPISODES, 0), expert))
     return {"return": score, "scaled": (score - low) / (high - low), "position": one_sided.mean_position(played)}
 
 
 def cloning(env_id, seed):
     agent = new(rlphase.PPO, env_id, seed, config=rlphase.PPOConfig(normalize_observations=True))
-    shown = from_file(env_id)
-    rlphase.clone_behavior(agent, shown, progress=False)
-    yield "cloning", scored(agent, env_id, shown, seed)
+    expert = from_file(env_id)
+    rlphase.clone_behavior(agent, expert, progress=False)
+    yield "cloning", scored(agent, env_id, expert, seed)
     if env_id == PENDULUM:
-        yield "then GAIL", scored(trained(rlphase.GAIL(agent, shown), env_id, 20_000), env_id, shown, seed)
+        yield "then GAIL", scored(trained(rlphase.GAIL(agent, expert), env_id, 20_000), env_id, expert, seed)
 
 
 def gail_on_pendulum(seed):
-    shown = from_file(PENDULUM)
-    agent = trained(rlphase.GAIL(new(rlphase.PPO, PENDULUM, seed), shown), PENDULUM, 300_000)
-    yield "GAIL", scored(agent, PENDULUM, shown, seed)
+    expert = from_file(PENDULUM)
+    agent = trained(rlphase.GAIL(new(rlphase.PPO, PENDULUM, seed), expert), PENDULUM, 300_000)
+    yield "GAIL", scored(agent, PENDULUM, expert, seed)
 
 
 def gail_on_clips(seed):
@@ -88,15 +88,15 @@ def gail_on_clips(seed):
 
 
 def gail_on_acrobot(seed, **options):
-    shown = gail.record(ACROBOT, seed)
-    agent = trained(rlphase.GAIL(new(rlphase.PPO, ACROBOT, seed), shown, **options), ACROBOT, 100_000)
-    yield "GAIL", scored(agent, ACROBOT, shown, seed)
+    expert = gail.record(ACROBOT, seed)
+    agent = trained(rlphase.GAIL(new(rlphase.PPO, ACROBOT, seed), expert, **options), ACROBOT, 100_000)
+    yield "GAIL", scored(agent, ACROBOT, expert, seed)
 
 
 def gail_on_one_side(seed, **options):
-    shown = one_sided.record(seed)
-    agent = trained(rlphase.GAIL(new(rlphase.PPO, CARTPOLE, seed), shown, **options), CARTPOLE, 100_000)
-    yield "GAIL", scored(agent, CARTPOLE, shown, seed)
+    expert = one_sided.record(seed)
+    agent = trained(rlphase.GAIL(new(rlphase.PPO, CARTPOLE, seed), expert, **options), CARTPOLE, 100_000)
+    yield "GAIL", scored(agent, CARTPOLE, expert, seed)
 
 
 def absorbing_term_alone(experiment, seed):
@@ -107,23 +107,52 @@ def absorbing_term_alone(experiment, seed):
 
 
 def airl(env_id, steps, seed):
-    shown = from_file(env_id) if env_id == PENDULUM else one_sided.record(seed)
-    agent = trained(rlphase.AIRL(new(rlphase.PPO, env_id, seed), shown), env_id, steps)
-    yield "AIRL", scored(agent, env_id, shown, seed)
+    expert = from_file(env_id) if env_id == PENDULUM else one_sided.record(seed)
+    agent = trained(rlphase.AIRL(new(rlphase.PPO, env_id, seed), expert), env_id, steps)
+    yield "AIRL", scored(agent, env_id, expert, seed)
     fresh = trained(new(rlphase.PPO, env_id, 1000 + seed), env_id, steps, agent.reward_env)
-    yield "fresh PPO on its reward", scored(fresh, env_id, shown, seed)
+    yield "fresh PPO on its reward", scored(fresh, env_id, expert, seed)
 
 
-def offline(kind, env_id, good, random, seed, **options):
-    shown = from_file(env_id)[good * seed : good * (seed + 1)]
-    mixed = shown + at_random(env_id, random, 20_000 + seed)
-    cloned, learner = (new(kind, env_id, seed, **options) for _ in range(2))
-    rlphase.clone_behavior(cloned, mixed, progress=False)
-    yield "cloning", scored(cloned, env_id, from_file(env_id), seed)
-    learner.train_offline(mixed, 10_000, progress=False)
-    yield "train_offline", scored(learner, env_id, from_file(env_id), seed)
+def mostly_random(env_id, good, random, seed):
+    """A few episodes of the file among many random ones, and the file."""
+    expert = from_file(env_id)
+    return expert[good * seed : good * (seed + 1)] + at_random(env_id, random, 20_000 + seed), expert
 
 
+@functools.cache
+def hopper_logs():
+    """Episodes from six stages of a PPO that learns to hop, and those of its best stage."""
+    teacher, envs, stages = new(rlphase.PPO, HOPPER, 100), gym.make_vec(HOPPER, ENVS), []
+    for stage in range(6):
+        teacher.train(envs, 40_000, progress=False)
+        exploring = lambda observation: teacher.act(observation, explore=True)[0]  # noqa: E731
+        stages.append(Demonstrations.record(exploring, gym.make(HOPPER), 30, seed=20_000 + stage))
+    return sum(stages), max(stages, key=lambda episodes: episodes.returns.mean())
+
+
+def offline(env_id, logs, seed, reward_unit=1):
+    mixed, expert = logs(seed)
+    if reward_unit == 1:
+        clone = new(rlphase.IQL, env_id, seed)
+        rlphase.clone_behavior(clone, mixed, progress=False)
+        yield "cloning", scored(clone, env_id, expert, seed)
+    rescaled = Demonstrations.from_arrays(
+        [episode.observations for episode in mixed],
+        [episode.actions for episode in mixed],
+        rewards=[reward_unit * episode.rewards for episode in mixed],
+        terminated=[episode.terminated for episode in mixed],
+    )
+    agent = new(rlphase.IQL, env_id, seed)
+    agent.train_offline(mixed if reward_unit == 1 else rescaled, 10_000, progress=False)
+    yield "IQL", scored(agent, env_id, expert, seed)
+
+
+LOGS = {
+    CARTPOLE: functools.partial(mostly_random, CARTPOLE, 2, 400),
+    PENDULUM: functools.partial(mostly_random, PENDULUM, 10, 90),
+    HOPPER: lambda seed: hopper_logs(),
+}
 EXPERIMENTS = {
     "clone/CartPole": functools.partial(cloning, CARTPOLE),
     "clone/Pendulum": functools.partial(cloning, PENDULUM),
@@ -135,10 +164,10 @@ EXPERIMENTS = {
     "control/Acrobot": functools.partial(absorbing_term_alone, gail_on_acrobot),
     "airl/Pendulum": functools.partial(airl, PENDULUM, 200_000),
     "airl/one-sided": functools.partial(airl, CARTPOLE, 150_000),
-    "offline/CartPole": functools.partial(offline, rlphase.DQN, CARTPOLE, 2, 400),
-    "offline/Pendulum": functools.partial(
-        offline, rlphase.TD3, PENDULUM, 10, 90, torso=lambda: rlphase.networks.MLP((64, 64))
-    ),
+} | {
+    f"{group}/{env_id[:-3]}": functools.partial(offline, env_id, logs, reward_unit=unit)
+    for group, unit in {"offline": 1, "x1000": 1000, "x0.001": 0.001}.items()
+    for env_id, logs in LOGS.items()
 }
 
 
@@ -162,13 +191,14 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("patterns", nargs="*", help=f"shell patterns over: {' '.join(EXPERIMENTS)}")
     parser.add_argument("--out", type=Path, default=Path("runs/imitating"))
+    parser.add_argument("--seeds", type=int, nargs="+", default=SEEDS)
     args = parser.parse_args()
     names = [name for pattern in args.patterns for name in fnmatch.filter(EXPERIMENTS, pattern)]
     if args.patterns and not names:
         parser.error("no experiment matches; --help lists them")
     for name in names:
         (args.out / name).mkdir(parents=True, exist_ok=True)
-        for seed in SEEDS:
+        for seed in args.seeds:
             if not (path := args.out / name / f"{seed}.json").exists():
                 began = time.monotonic()
                 path.write_text(json.dumps(dict(EXPERIMENTS[name](seed))))

@@ -111,8 +111,8 @@ def _replay_of(agent: "Agent[Any]") -> ReplayBuffer:
         )
     if not isinstance(agent.buffer, ReplayBuffer):
         raise TypeError(
-            f"{name} has no replay, and learns only from its own steps. Use DQN, CategoricalDQN, SAC or TD3; or "
-            "rlphase.clone_behavior, which takes any agent."
+            f"{name} has no replay, and learns only from its own steps. Use IQL, or another agent with a "
+            "replay, such as DQN or SAC; or rlphase.clone_behavior, which takes any agent."
         )
     return agent.buffer
 

@@ -112,13 +112,19 @@ def test_the_policy_sees_normalised_observations_from_the_start():
     assert agent.predict(np.float32([[18, 0, 0]]), phase=EVAL)[0]["q_values"].tolist() == [[3, 0]]
 
 
+def test_only_the_agents_own_replay_limits_the_data():
+    agent, logs = small("DQN", torso=list), sum([one_step(0, 1)] * 101)
+    with pytest.raises(ValueError, match="202 places.*replay_capacity is 200"):
+        agent.fill_replay(logs)
+    assert agent.train_offline(logs, 1, progress=False)[0]["updates"] == 1
+
+
 @pytest.mark.parametrize(
     ("name", "shown", "words"),
     [
         ("PPO", one_step(0, 1), "no replay.*clone_behavior"),
         ("GAIL", one_step(0, 1), "its `learner`"),
         ("DQN", Demonstrations.from_arrays([ZEROS], [[0]]), "episode 0.*no rewards"),
-        ("DQN", sum([one_step(0, 1)] * 101), "202 places.*replay_capacity is 200"),
         ("DQN", Demonstrations.from_arrays([ZEROS[:1]], [[0]], rewards=[[0]], terminated=[False]), "too short"),
     ],
 )
