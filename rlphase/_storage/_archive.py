@@ -33,7 +33,7 @@ PathLike: TypeAlias = str | os.PathLike[str]
 
 
 def as_path(path: PathLike) -> Path:
-    """Every path that a user gives comes through here."""
+    """A user's path, with `~` expanded."""
     return Path(os.path.expanduser(path))
 
 
@@ -64,7 +64,7 @@ def write(path: PathLike, kind: str, version: int, content: Any) -> None:
     arrays: list[Any] = []
     size = 0
 
-    def describe(value: Any) -> Any:
+    def to_json(value: Any) -> Any:
         nonlocal size
         if isinstance(value, np.generic):
             return value.item()
@@ -75,7 +75,7 @@ def write(path: PathLike, kind: str, version: int, content: Any) -> None:
         dtype = "bfloat16" if is_bfloat16 else array.dtype.str
         return {"$array": size - array.nbytes, "dtype": dtype, "shape": array.shape}
 
-    header = json.dumps({"kind": kind, "version": version, "content": content}, default=describe).encode()
+    header = json.dumps({"kind": kind, "version": version, "content": content}, default=to_json).encode()
     prefix = _PREFIX.pack(MAGIC, _PREFIX.size + len(header) + size + _CHECKSUM.size, len(header))
     checksum = 0
     with replacing(as_path(path)) as file:
@@ -91,10 +91,11 @@ def read(path: PathLike, kind: str, version: int) -> Any:
 
 
 def read_with_version(path: PathLike, kind: str, version: int) -> tuple[int, Any]:
-    """The file's version, which is at most `version`, and its content."""
+    """Like `read`, but first gives the file's format version, which is at most `version`."""
     name = repr(os.fspath(path))
     with open(as_path(path), "rb") as file:
-        prefix, size = file.read(_PREFIX.size), os.fstat(file.fileno()).st_size
+        prefix = file.read(_PREFIX.size)
+        size = os.fstat(file.fileno()).st_size
         if not MAGIC.startswith(prefix[: len(MAGIC)]):
             raise ValueError(f"{name} is no rlphase {kind} file, or its first bytes are damaged. Check the path.")
         if len(prefix) < _PREFIX.size or size < _PREFIX.unpack(prefix)[1]:

@@ -176,15 +176,17 @@ def _resizing_named(network: Network, inputs: Any) -> Iterator[None]:
 
 def _shapes(network: Network, inputs: Any, phase: PhaseContext) -> list[tuple[Any, tuple[int, ...]]]:
     """The shape of a row of each layer's outputs, as far as the pass gets."""
-    seen: list[tuple[Any, tuple[int, ...]]] = []
-
-    def record(layer: Any, outputs: Any) -> None:
-        if tf.is_tensor(outputs):
-            seen.append((layer, tuple(outputs.shape[1:])))
-
-    with contextlib.suppress(ValueError, tf.errors.InvalidArgumentError), _scope.observed(record):
+    with contextlib.suppress(ValueError, tf.errors.InvalidArgumentError), _outputs_noted() as seen:
         network(inputs, phase=phase)
-    return seen
+    return [(layer, tuple(outputs.shape[1:])) for layer, outputs in seen if tf.is_tensor(outputs)]
+
+
+@contextlib.contextmanager
+def _outputs_noted() -> Iterator[list[tuple[Any, Any]]]:
+    """Collects each layer that runs in a phase, with its outputs."""
+    seen: list[tuple[Any, Any]] = []
+    with _scope.observed(lambda layer, outputs: seen.append((layer, outputs))):
+        yield seen
 
 
 @contextlib.contextmanager
@@ -262,17 +264,10 @@ def _fixed_modes(network: Network, graphs: list[str]) -> list[str]:
 
 def _trace(network: Network, inputs: Any, phase: PhaseContext) -> list[tuple[Any, np.ndarray]]:
     """Each layer's outputs in the order they were made, ending with the network's own."""
-    seen: list[tuple[Any, np.ndarray]] = []
-
-    def record(layer: Any, outputs: Any) -> None:
-        leaves = [leaf for leaf in tf.nest.flatten(outputs) if hasattr(leaf, "numpy")]
-        # NumPy 1 cannot compare bfloat16.
-        leaves = [tf.cast(leaf, tf.float32) if leaf.dtype == tf.bfloat16 else leaf for leaf in leaves]
-        seen.extend((layer, leaf.numpy()) for leaf in leaves if leaf.shape[:1] == [ROWS])
-
-    with _scope.observed(record):
-        record(network, network(inputs, phase=phase)[0])
-    return seen
+    with _outputs_noted() as seen:
+        seen.append((network, network(inputs, phase=phase)[0]))
+    leaves = [(layer, leaf) for layer, outputs in seen for leaf in tf.nest.flatten(outputs) if hasattr(leaf, "numpy")]
+    return [(layer, leaf.numpy()) for layer, leaf in leaves if leaf.shape[:1] == [ROWS]]
 
 
 def _first_difference(first: list, second: list, rows: slice) -> str | None:

@@ -168,11 +168,11 @@ def first_difference(saved: list[_format.Layer], keras_major: int, network: Netw
         saved, own = ([layer for layer in side if not layer["kind"].startswith("wiring")] for side in (saved, own))
     for theirs, ours in itertools.zip_longest(saved, own):
         if theirs is None or ours is None or _usual_kind(theirs) != _usual_kind(ours):
-            in_file, in_agent = (each and _shown(each["kind"], each["settings"]) for each in (theirs, ours))
+            in_file, in_agent = (each and _as_call(each["kind"], each["settings"]) for each in (theirs, ours))
             return in_file, in_agent
         both = [_meanings(_named(each["settings"], ours["settings"]), ours["rank"]) for each in (theirs, ours)]
         if keys := [key for key in both[1] if key in both[0] and not _same(both[0][key], both[1][key])]:
-            in_file, in_agent = (_shown(ours["kind"], {key: each[key] for key in keys}) for each in both)
+            in_file, in_agent = (_as_call(ours["kind"], {key: each[key] for key in keys}) for each in both)
             return in_file, in_agent
     return None
 
@@ -235,5 +235,5 @@ def _same(one: Any, other: Any) -> bool:
     return bool(one == other)
 
 
-def _shown(kind: str, settings: dict[str, Any]) -> str:
+def _as_call(kind: str, settings: dict[str, Any]) -> str:
     return f"{kind}({', '.join(f'{key}={value}' for key, value in settings.items())})"

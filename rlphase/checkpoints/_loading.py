@@ -18,8 +18,10 @@ from rlphase.checkpoints._rebuild import SizeLimit, rebuild
 from rlphase.demonstrations._demonstrations import Kept, LeftOut
 
 _DEFAULTS_UNLESS_STATED = 2
-_SETTINGS_THAT_TAKE_MEMORY = ("n_step", "batch_size", "sequence_length", "burn_in", "atoms")
-"""`replay_capacity` is not among them: a replay takes its memory only as it fills."""
+_SIZES_IN_CONFIG = {"replay_capacity": 0.01} | dict.fromkeys(
+    ("n_step", "batch_size", "sequence_length", "burn_in", "atoms"), 1
+)
+"""What a unit of each counts for against the `SizeLimit`. A replay takes most of its memory only as it fills."""
 
 
 def load(path: _archive.PathLike, stock: Mapping[str, type], overrides: dict[str, Any], *, weights_only: bool) -> Any:
@@ -190,7 +192,7 @@ class _Call:
     def _config(self, described: Mapping[str, _format.Description]) -> Any:
         changed = self._changed_settings()
         settings = {name: rebuild(each, self._limit) for name, each in described.items() if name not in changed}
-        for name in _SETTINGS_THAT_TAKE_MEMORY:
+        for name, weight in _SIZES_IN_CONFIG.items():
             if isinstance(size := settings.get(name), int):
-                self._limit.check(f"a setting {name}", max(size, getattr(size, "for_images", 0)))
+                self._limit.check(f"a setting {name}", weight * max(size, getattr(size, "for_images", 0)))
         return self._class.config_class(**settings, **changed)

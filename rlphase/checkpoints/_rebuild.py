@@ -11,7 +11,7 @@ import tensorflow as tf
 from gymnasium import spaces
 
 from rlphase import _keras_compat
-from rlphase._dtype_policy import under_policy
+from rlphase._dtype_policy import POLICIES, under_policy
 from rlphase._storage import _format
 from rlphase._storage._schema import Damage, Refusal, check_schema
 from rlphase.checkpoints._allowed import OPERATIONS, find_class, find_function
@@ -21,6 +21,8 @@ from rlphase.optimizers import Optimizer
 
 _LOOKED_UP_BY_KERAS = ("activation", "initializer", "regularizer", "constraint", "optimizer")
 _NOT_SIZES = ("scale", "offset", "mean", "variance", "max_value", "mask_value")
+_FROM_FILE = "_rlphase_from_file"
+"""Marks the layers whose outputs count against a `SizeLimit`. Those of a user's own factory are not."""
 _OBJECT_SIZE = 2**8
 _OPTIMIZER_SIZE = 2**14
 """What an object counts for against a `SizeLimit`. An optimizer may have slots for every weight."""
@@ -36,7 +38,11 @@ def rebuild(description: _format.Description, limit: "SizeLimit | None" = None) 
 
 
 class SizeLimit:
-    """Keeps a small file from asking for much memory: no size that it declares may be far above its own."""
+    """Keeps a small file from asking for much memory: no size that it declares may be far above its own.
+
+    Attributes:
+        suspended: while it is set, new weights do not count.
+    """
 
     def __init__(self, file_bytes: float) -> None:
         self._largest = 2**20 + 8 * file_bytes
@@ -46,8 +52,9 @@ class SizeLimit:
     def check(self, what: str, size: float) -> None:
         if not size <= self._largest:
             raise Refusal(
-                f"describes {what} of size {size:,.0f}, which is too large for a file this small. It may be damaged, "
-                "or not fit a keyword that you gave. If you trust it, build the agent yourself and call its `restore`."
+                f"describes {what} of {size / self._largest:.3g} times the size that a file this small may ask for. It "
+                "may be damaged, or not fit a keyword that you gave. If you trust it, build the agent yourself and "
+                "call its `restore`."
             )
 
     def check_outputs(self, shape: Any) -> None:
@@ -71,7 +78,7 @@ class SizeLimit:
         return method(layer, *args, **kwargs)
 
     def _call(self, method: Callable[..., Any], layer: Any, /, *args: Any, **kwargs: Any) -> Any:
-        if vars(layer).get("_from_file"):
+        if vars(layer).get(_FROM_FILE):
             self.check_outputs(_largest_shape(layer, args))
         return method(layer, *args, **kwargs)
 
@@ -83,7 +90,8 @@ def _largest_shape(layer: Any, args: tuple[Any, ...]) -> list[Any]:
             positions = max(math.prod(x.shape[1:-1]) for x in tf.nest.flatten(args))
             return [None, getattr(layer, "num_heads", 1), positions, positions]
         if type(layer).compute_output_shape is not keras.layers.Layer.compute_output_shape:
-            return list(tf.TensorShape(layer.compute_output_shape(tf.nest.map_structure(lambda x: x.shape, args[0]))))
+            input_shapes = tf.nest.map_structure(lambda x: tuple(x.shape), args[0])
+            return tf.TensorShape(layer.compute_output_shape(input_shapes)).as_list()
     return []
 
 
@@ -145,6 +153,7 @@ class _Rebuilder:
 
     def _instance(self, kind: Any, arguments: dict[str, Any]) -> Any:
         if issubclass(kind, spaces.Space):
+            # A discrete space needs memory for each value. A Box needs it for each entry of its shape.
             entries = np.abs(arguments.get("n", arguments.get("shape", 1)), dtype=np.float64).prod()
             self._count(entries + np.abs(arguments.get("nvec", 0), dtype=np.float64).sum())
             return kind(**arguments)
@@ -157,13 +166,14 @@ class _Rebuilder:
 
     def _layer(self, kind: Any, arguments: dict[str, Any]) -> Any:
         for name in arguments.keys() - _NOT_SIZES:  # A recurrent state, for one, takes memory before any weight does.
-            sizes = [abs(x) for x in tf.nest.flatten(arguments[name]) if isinstance(x, int)]
-            self._limit.check(f"a layer's {name!r:.50}", max(sizes, default=0))
-        with under_policy(arguments["dtype"]):
-            if issubclass(kind, Network):  # rlphase's blocks take none of the arguments that Keras' layers share.
+            self._limit.check(f"a layer's {name!r:.50}", _largest_integer(arguments[name]))
+        if arguments["dtype"] not in POLICIES:
+            raise Damage(f"{arguments['dtype']!r:.100} is no dtype policy")
+        if issubclass(kind, Network):  # rlphase's blocks take none of the arguments that Keras' layers share.
+            with under_policy(arguments["dtype"]):
                 return kind(**{key: x for key, x in arguments.items() if key not in ("dtype", "name", "trainable")})
-            layer = kind(**arguments)
-        vars(layer)["_from_file"] = True
+        layer = kind(**arguments)
+        vars(layer)[_FROM_FILE] = True
         return layer
 
     def _sequential(self, arguments: dict[str, Any]) -> Any:
@@ -188,8 +198,9 @@ class _Rebuilder:
         args = self.build(call["args"])
         kwargs = self.build(call["kwargs"])
         if isinstance(called, str):
-            if isinstance(parts := kwargs.get("indices_or_sections"), int):  # Split makes that many tensors.
-                self._limit.check("a split", parts * _OBJECT_SIZE)
+            if called == "Split":  # It makes as many tensors as it is told to.
+                sections = [x for x in (*args, *kwargs.values()) if isinstance(x, int)]
+                self._limit.check("a split", _largest_integer(sections) * _OBJECT_SIZE)
             function = getattr(keras.ops, OPERATIONS[called])
             return function(*args, **_for_this_keras(function, kwargs))
         if not isinstance(called, keras.layers.Layer):
@@ -201,6 +212,10 @@ class _Rebuilder:
         self._limit.check_outputs([None, *declared["shape"]])
         shape = tuple(declared["shape"])
         return keras.Input(shape, declared["batch_size"], dtype=declared["dtype"], name=declared["name"])
+
+
+def _largest_integer(nest: Any) -> int:
+    return max((abs(x) for x in tf.nest.flatten(nest) if isinstance(x, int)), default=0)
 
 
 def _for_this_keras(kind: Any, arguments: dict[str, Any]) -> dict[str, Any]:

@@ -42,7 +42,7 @@ FORMS = [
 RARER_FORMS = [(64, "first", "bytes"), (10, "last", "words")]
 
 
-def shown(picture, layout, scale):
+def laid_out(picture, layout, scale):
     """A black and white `[H, W, 4]` picture in one of the forms, and its space."""
     low, high, dtype = RANGES[scale]
     pixels = LAYOUTS[layout](low + (high - low) * picture).astype(dtype)
@@ -65,7 +65,7 @@ def default(kind, space, actions=FOUR, **settings):
 @pytest.mark.parametrize(("side", "layout", "scale"), [*[(10, *form) for form in FORMS], *RARER_FORMS])
 def test_the_first_convolution_sees_the_same_numbers(side, layout, scale):
     picture = np.random.default_rng(0).integers(2, size=(side, side + 2, 4))
-    pixels, space = shown(picture, layout, scale)
+    pixels, space = laid_out(picture, layout, scale)
     # Before any update the mean is the middle of the range, and the deviation a quarter of it.
     np.testing.assert_allclose(
         first_convolution_input(default("DQN", space, replay_capacity=9), pixels), 4 * picture - 2
@@ -78,14 +78,14 @@ class Quadrants(gym.Env):
     action_space = FOUR
 
     def __init__(self, layout, scale):
-        self.form, self.observation_space = (layout, scale), shown(np.zeros((8, 8, 4)), layout, scale)[1]
+        self.form, self.observation_space = (layout, scale), laid_out(np.zeros((8, 8, 4)), layout, scale)[1]
 
     def reset(self, *, seed=None, options=None):
         super().reset(seed=seed)
         self.quadrant, picture = self.np_random.integers(4), np.zeros((8, 8, 4))
         top, left = 4 * np.array(divmod(self.quadrant, 2)) + self.np_random.integers(3, size=2)
         picture[top : top + 2, left : left + 2] = 1
-        self.pixels = shown(picture, *self.form)[0]
+        self.pixels = laid_out(picture, *self.form)[0]
         return self.pixels, {}
 
     def step(self, action):
@@ -122,7 +122,7 @@ def test_frame_stack_keeps_each_frame_whole(shape):
 
 
 @pytest.mark.parametrize(
-    ("space", "reading", "doubt"),
+    ("space", "reading", "warning"),
     [
         (spaces.Box(0, 255, (4, 84, 84), np.uint8), "84x84 with 4 channels or frames first", None),
         (spaces.Box(0, 255, (4, 210, 160, 3), np.uint8), "210x160 with 3 channels last, in a stack of 4", None),
@@ -142,9 +142,9 @@ def test_frame_stack_keeps_each_frame_whole(shape):
         (spaces.Box(0, 1, (3, 3, 2), np.int8), None, None),
     ],
 )
-def test_what_counts_as_an_image(space, reading, doubt):
+def test_what_counts_as_an_image(space, reading, warning):
     assert image_in(space) is None if reading is None else reading in str(image_in(space))
-    assert other_reading(space) is None if doubt is None else doubt in other_reading(space)
+    assert other_reading(space) is None if warning is None else warning in other_reading(space)
 
 
 def test_torso_normaliser_and_summary_follow_the_rule_at_any_depth(capsys):
@@ -200,7 +200,7 @@ def test_nature_cnn_refuses_what_it_would_misread(space, torso, words):
         small("DQN", Wander(space), torso=torso)
 
 
-def test_stacked_choices_are_padded_with_no_choice():
+def test_stacked_discrete_observations_are_padded_with_zeros():
     seen = []
 
     def torso():

@@ -30,7 +30,7 @@ from tests.networks.models import PAIR_KINDS, Through, Written, X, built
 
 WORDS = spaces.Discrete(50_000, start=1)
 FIVE = spaces.Discrete(5)
-ROUND = {"train_every": 8, "batch_size": 8}
+ROLLOUT = {"train_every": 8, "batch_size": 8}
 
 
 def counting(size, name="table"):
@@ -65,7 +65,7 @@ def no_wide_one_hots(monkeypatch):
 @pytest.mark.parametrize("name", AGENTS)
 def test_every_agent_trains_a_large_embedding_without_one_hots(name, no_wide_one_hots):
     env = Wander(WORDS, TORQUE if name in ("SAC", "TD3") else TWO)
-    settings = {"PPO": ROUND, "TRPO": ROUND, "PQN": ROUND, "TD3": {"policy_delay": 1}}.get(name)
+    settings = {"PPO": ROLLOUT, "TRPO": ROLLOUT, "PQN": ROLLOUT, "TD3": {"policy_delay": 1}}.get(name)
     agent = small(name, env, torso=lambda: [layers.Embedding(50_000, 2, name="table")], settings=settings)
     tables = [unwrap(net, name="table").embeddings for key, net in agent.networks.items() if "target" not in key]
     before = values(tables)
@@ -139,7 +139,7 @@ def test_a_recurrent_model_on_ids_trains(name):
     def torso():
         return keras.Sequential([keras.Input((None,)), layers.Embedding(5, 2, name="table"), layers.SimpleRNN(2)])
 
-    env, settings = Wander(FIVE), {"sequence_length": 2} | ({"burn_in": 1} if name == "DQN" else ROUND)
+    env, settings = Wander(FIVE), {"sequence_length": 2} | ({"burn_in": 1} if name == "DQN" else ROLLOUT)
     agent = small(name, env, torso=torso, settings=settings)
     table = unwrap(agent.policy.networks[0], name="table").embeddings
     before = table.numpy()
@@ -303,7 +303,7 @@ def test_the_graphs_of_ppo_and_gail_do_not_grow_with_the_entries_of_an_action(sp
         counts.append([])
         env, options = Wander(VECTOR, space(entries)), {"torso": lambda: MLP(()), "mode": "graph"}
         sgd = {name: keras.optimizers.SGD() for name in ("actor_optimizer", "critic_optimizer")}
-        learner = small("PPO", env, settings=ROUND, **options, **sgd)
+        learner = small("PPO", env, settings=ROLLOUT, **options, **sgd)
         agent = small("GAIL", env, learner=learner, optimizer=keras.optimizers.SGD(), **options)
         agent.train(env, 8, progress=False)
         assert agent.updates
