@@ -71,7 +71,7 @@ class Form(TypedDict):
     """How a network takes its inputs. The fields are those of `Form` in inputs/_input_forms.py."""
 
     ids: list[Any]
-    keys: list[int | str | None] | None
+    keys: list[Any] | None
     embeds_first: bool
 
 

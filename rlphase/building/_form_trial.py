@@ -116,7 +116,7 @@ def _watched_pass(network: Network, torso: Network, inputs: Nest, wide: list[int
     seen = _Pass()
 
     def before_layer(method: Callable[..., Any], layer: Any, /, *args: Any, **kwargs: Any) -> Any:
-        given = args[0] if args else kwargs.get("inputs")
+        given: Any = args[0] if args else kwargs.get("inputs")
         if seen.first_layer is None and len(tf.nest.flatten(given)) == len(tf.nest.flatten(inputs)):
             seen.first_layer = layer
         seen.declared += _with_declared_shapes(layer, given)

@@ -91,7 +91,8 @@ def _or_unknown(describer: Callable[[Any], _format.Description], value: Any) -> 
 
 def _argument(value: Any, registry: Registry, memory: bool) -> _format.Description:
     """`describe`, and the kinds that can only be a whole argument of an agent."""
-    if registry.learner is not None and getattr(value, "registry", None) is registry.learner:
+    is_learner = getattr(value, "registry", None) is registry.learner
+    if is_learner and registry.learner is not None:
         return entry("learner", recipe=_recipe(registry.learner, memory))
     if isinstance(value, Demonstrations):
         is_kept = memory and not isinstance(value, LeftOut)
