@@ -13,6 +13,7 @@ if TYPE_CHECKING:
     from rlphase.agents._sac import SAC, SACConfig
     from rlphase.agents._td3 import TD3, TD3Config
     from rlphase.agents._trpo import TRPO, TRPOConfig
+    from rlphase.agents._xqc import XQC, XQCConfig
     from rlphase.buffers._hindsight import Hindsight
     from rlphase.buffers._minibatch import Batch
     from rlphase.building._audit import audit
@@ -42,6 +43,7 @@ __all__ = [
     "TD3",
     "TRAIN",
     "TRPO",
+    "XQC",
     "AIRLConfig",
     "Agent",
     "Batch",
@@ -61,6 +63,7 @@ __all__ = [
     "StopTraining",
     "TD3Config",
     "TRPOConfig",
+    "XQCConfig",
     "as_network",
     "audit",
     "clone_behavior",
@@ -87,6 +90,7 @@ _NAMES_BY_MODULE = {
     "rlphase.agents._sac": ("SAC", "SACConfig"),
     "rlphase.agents._td3": ("TD3", "TD3Config"),
     "rlphase.agents._trpo": ("TRPO", "TRPOConfig"),
+    "rlphase.agents._xqc": ("XQC", "XQCConfig"),
     "rlphase.buffers._hindsight": ("Hindsight",),
     "rlphase.buffers._minibatch": ("Batch",),
     "rlphase.building._audit": ("audit",),

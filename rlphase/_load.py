@@ -10,12 +10,13 @@ from rlphase.agents._ppo import PPO
 from rlphase.agents._sac import SAC
 from rlphase.agents._td3 import TD3
 from rlphase.agents._trpo import TRPO
+from rlphase.agents._xqc import XQC
 from rlphase.checkpoints import _loading
 from rlphase.core._agent import Agent
 from rlphase.imitation._airl import AIRL
 from rlphase.imitation._gail import GAIL
 
-STOCK_AGENTS = {kind.__name__: kind for kind in (DQN, CategoricalDQN, PPO, TRPO, SAC, TD3, IQL, GAIL, AIRL)}
+STOCK_AGENTS = {kind.__name__: kind for kind in (DQN, CategoricalDQN, PPO, TRPO, SAC, TD3, XQC, IQL, GAIL, AIRL)}
 
 
 def load(

@@ -183,7 +183,7 @@ ROUNDS = {"PPO": ON_POLICY, "TRPO": ON_POLICY, "PQN": ON_POLICY, "A2C": {"train_
 
 
 def env_for(name):
-    return Wander(action_space=TORQUE if name in ("SAC", "TD3") else TWO)
+    return Wander(action_space=TORQUE if name in ("SAC", "TD3", "XQC") else TWO)
 
 
 def small(name, env=None, *, seed=0, mode="eager", torso=tricky, settings=None, **arguments):

@@ -49,8 +49,11 @@ class ActorCritic(Agent[ConfigT]):
                 f"{type(self).__name__} does not train networks with state. Use PPO, or remove the recurrent layer."
             )
 
-    def _add_optimizers(self, actor_optimizer: AnyOptimizer, critic_optimizer: AnyOptimizer) -> None:
-        rate = 3e-4 if self.has_images() else 1e-3
+    def _add_optimizers(
+        self, actor_optimizer: AnyOptimizer, critic_optimizer: AnyOptimizer, rate: Rate | None = None
+    ) -> None:
+        if rate is None:
+            rate = 3e-4 if self.has_images() else 1e-3
         self._actor_optimizer = self.add_optimizer(
             "actor_optimizer", actor_optimizer or Adam(rate), self._actor_network
         )

@@ -109,7 +109,7 @@ def test_a_loop_of_ones_own_on_nested_observations_with_an_image(name):
     env = Wander(
         space,
         spaces.Box(np.float32([[0, -3]]), np.float32([[1, 5]]))
-        if name in ("SAC", "TD3")
+        if name in ("SAC", "TD3", "XQC")
         else spaces.Discrete(3, start=-1),
     )
     agent = small(name, env, torso=None, settings={"normalize_observations": True})
@@ -193,7 +193,7 @@ def test_each_pass_of_an_update_runs_in_the_phase_of_the_table(name, settings, e
 def test_acting_follows_the_table_too(name):
     settings = (
         {"warmup_steps": 0, "phases": Phases(act=EXPLORE)}
-        if name in ("SAC", "TD3")
+        if name in ("SAC", "TD3", "XQC")
         else {"noisy": True}
         if "DQN" in name
         else {}

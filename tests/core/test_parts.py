@@ -45,8 +45,8 @@ def test_every_agent_learns_from_the_stacks_that_it_acted_on(name):
             return inputs
 
     env, learner = Counting(3), "PPO" if name == "GAIL" else name
-    env.action_space = TORQUE if name in ("SAC", "TD3") else TWO
-    greedy = {"epsilon": 0.0} if "QN" in name else {"warmup_steps": 0} if name in ("SAC", "TD3") else {}
+    env.action_space = TORQUE if name in ("SAC", "TD3", "XQC") else TWO
+    greedy = {"epsilon": 0.0} if "QN" in name else {"warmup_steps": 0} if name in ("SAC", "TD3", "XQC") else {}
     agent = small(learner, env, torso=Watcher, settings={"frame_stack": 2, **greedy})
     agent = small("GAIL", env, learner=agent, torso=list) if name == "GAIL" else agent
     seen[True].clear(), seen[False].clear()

@@ -54,8 +54,9 @@ def test_the_losses():
 
 @pytest.mark.parametrize("name", AGENTS)
 def test_every_agent_takes_the_demonstrated_actions_and_its_targets_follow(name):
-    wanted = np.float32(SIDES - 1)[:, None] if name in ("SAC", "TD3") else SIDES
-    agent = small(name, torso=list, mode="graph")
+    wanted = np.float32(SIDES - 1)[:, None] if name in ("SAC", "TD3", "XQC") else SIDES
+    # Weights of length 1 cannot fit the actions by themselves.
+    agent = small(name, torso=(lambda: layers.Dense(4)) if name == "XQC" else list, mode="graph")
     chooser = agent.policy.networks[0]
     before = {key: values(network.weights) for key, network in agent.networks.items()}
     clone(agent, episodes(wanted), 100)
