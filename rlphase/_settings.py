@@ -9,10 +9,11 @@ import math
 import sys
 import textwrap
 import typing
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple, Self, TypeVar
 
 from rlphase._checks import check_count, check_number, check_type
 from rlphase._defaults import Defaults, UnlessImages, UnlessManyEnvs
+from rlphase._habits import check_keywords
 from rlphase.schedules import Linear, check_rate
 
 
@@ -56,6 +57,10 @@ class Settings:
 
     def __init_subclass__(cls) -> None:
         cls.__doc__ = _with_settings(cls)
+
+    def __new__(cls, *args: Any, **settings: Any) -> Self:
+        check_keywords(cls, settings)
+        return super().__new__(cls)
 
     def __post_init__(self) -> None:
         for kind in type(self).__mro__:

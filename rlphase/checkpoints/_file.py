@@ -2,8 +2,9 @@
 
 import dataclasses
 import inspect
+import os
 from collections.abc import Callable
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 
@@ -20,20 +21,31 @@ _KIND = "checkpoint"
 
 def save(registry: Registry, path: _archive.PathLike, *, memory: bool, run: dict[str, Any] | None = None) -> None:
     """Writes a checkpoint. With `memory`, it holds the buffer's steps and the demonstrations."""
+    with registry.guard.saving():
+        _archive.write(path, _KIND, VERSION, _content(registry, memory, run))
+    registry.stamps.add(stamp(path))
+
+
+def stamp(path: _archive.PathLike) -> tuple[int, bytes]:
+    """Tells one checkpoint from another, by its size and the checksum that it ends with."""
+    with open(_archive.as_path(path), "rb") as file:
+        return file.seek(-4, os.SEEK_END), file.read()
+
+
+def _content(registry: Registry, memory: bool, run: dict[str, Any] | None) -> _format.Checkpoint:
     buffer = registry.buffer
     defaults = [each.defaults for each in (registry, registry.learner) if each is not None]
-    checkpoint: _format.Checkpoint = {
+    return {
         "identity": registry.all_identity(),
         "defaults": [each.version if each.mattered else None for each in defaults],
         "forms": [each.forms for each in defaults],
         "architecture": registry.architecture(),
-        "recipe": _recipe(registry, memory),
+        "recipe": recipe_of(registry, memory),
         "variables": {name: [np.asarray(v.numpy()) for v in group] for name, group in registry.all_variables().items()},
         "parts": {name: part.snapshot() for name, part in registry.all_parts().items()},
         "memory": {"layout": buffer.layout(), "content": buffer.contents()} if memory and buffer else None,
         "run": run,
     }
-    _archive.write(path, _KIND, VERSION, checkpoint)
 
 
 def read(path: _archive.PathLike) -> _format.Checkpoint:
@@ -50,13 +62,17 @@ def read(path: _archive.PathLike) -> _format.Checkpoint:
     return checkpoint
 
 
-def _recipe(registry: Registry, memory: bool) -> _format.Recipe:
+def recipe_of(registry: Registry, memory: bool) -> _format.Recipe:
     """The call that built an agent, for `load`. It never fails: what cannot be described is noted as unknown."""
     construction = registry.construction
     is_stock = construction.agent_class.__module__.startswith("rlphase.")
     positional, named = _by_name(construction)
     if is_stock:  # Spelled out, so that no later default changes them.
         named |= {"config": named.get("config") or construction.config_class(), "seed": registry.randomness.seed}
+
+    # A default optimizer is spelled out too, once it has been given another learning rate.
+    parameters = inspect.signature(cast(Any, construction.agent_class).__init__).parameters
+    named |= {name: each for name, each in registry.retuned().items() if name in parameters and not named.get(name)}
 
     def argument(value: Any) -> _format.Description:
         return _argument(value, registry, memory)
@@ -80,6 +96,11 @@ def _by_name(construction: Construction) -> tuple[tuple[Any, ...], dict[str, Any
     return (), {each.name: value for each, value in zip(leading, construction.args)} | construction.kwargs
 
 
+def described(value: Any) -> _format.Description:
+    """`describe`, which never fails: what it cannot describe is noted as unknown."""
+    return _or_unknown(describe, value)
+
+
 def _or_unknown(describer: Callable[[Any], _format.Description], value: Any) -> _format.Description:
     try:
         return describer(value)
@@ -93,13 +114,13 @@ def _argument(value: Any, registry: Registry, memory: bool) -> _format.Descripti
     """`describe`, and the kinds that can only be a whole argument of an agent."""
     is_learner = getattr(value, "registry", None) is registry.learner
     if is_learner and registry.learner is not None:
-        return entry("learner", recipe=_recipe(registry.learner, memory))
+        return entry("learner", recipe=recipe_of(registry.learner, memory))
     if isinstance(value, Demonstrations):
         is_kept = memory and not isinstance(value, LeftOut)
         return entry("demonstrations", episodes=describe(episode_fields(value)) if is_kept else None)
     if dataclasses.is_dataclass(value) and type(value) is registry.construction.config_class:
         names = [field.name for field in dataclasses.fields(value) if field.init]
-        return entry("config", **{name: _or_unknown(describe, getattr(value, name)) for name in names})
+        return entry("config", **{name: described(getattr(value, name)) for name in names})
     made = [registry.networks[name] for name, factory in registry.factories.items() if factory is value]
     return _factory(made) if made and value is not None else describe(value)
 

@@ -1,6 +1,8 @@
 """The list of all that an agent is made of, from which it is saved, checked and logged."""
 
+import contextlib
 import secrets
+import threading
 from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple, cast
 
@@ -20,7 +22,15 @@ from rlphase.inputs._preprocessor import Preprocessor
 from rlphase.inputs._spec import Spec
 from rlphase.networks import Network
 from rlphase.optimizers import Optimizer
-from rlphase.optimizers._ownership import current_learning_rate, slot_kinds, state_variables
+from rlphase.optimizers._ownership import (
+    current_learning_rate,
+    parts_with_rate,
+    rate_settings,
+    slot_kinds,
+    state_variables,
+    trains_networks,
+)
+from rlphase.schedules import Rate
 
 LEARNERS = "learner's "
 """Comes before the names of what belongs to an agent's learner."""
@@ -43,12 +53,16 @@ class Randomness:
 
     Args:
         family: keeps apart the generators of two agents that work together under one seed.
+
+    Attributes:
+        drawn_seed: the seed that was drawn at random, or None if the user gave one.
     """
 
     def __init__(self, seed: int | None, family: int) -> None:
         if seed is not None:
             check_count("seed", seed, minimum=0)
         self.seed = secrets.randbits(31) if seed is None else int(seed)
+        self.drawn_seed = self.seed if seed is None else None
         self._family = family
         self.building, self.training, self.acting = np.random.default_rng([self.seed, family]).spawn(3)
 
@@ -72,6 +86,39 @@ class Randomness:
         self.acting.bit_generator.state = snapshot["acting"]
 
 
+class ThreadGuard:
+    """Keeps one thread from saving an agent that another is changing.
+
+    Attributes:
+        changing: is held while steps are recorded or learned from. A save waits for it.
+    """
+
+    def __init__(self) -> None:
+        self.changing = threading.RLock()
+        self._training_thread: int | None = None
+
+    @contextlib.contextmanager
+    def training(self) -> Iterator[None]:
+        """A whole run. Its envs are ahead of the agent except at log points, so a save elsewhere is refused."""
+        with self.changing:
+            before = self._training_thread
+            self._training_thread = threading.get_ident()
+        try:
+            yield
+        finally:
+            self._training_thread = before
+
+    @contextlib.contextmanager
+    def saving(self) -> Iterator[None]:
+        with self.changing:
+            if self._training_thread not in (None, threading.get_ident()):
+                raise RuntimeError(
+                    "Another thread is training this agent, so a checkpoint would catch it half changed. Nothing was "
+                    "written. Save from a callback, or pass run_dir= and checkpoint_every= to train."
+                )
+            yield
+
+
 class Registry:
     """Everything by the name that a checkpoint keeps it under.
 
@@ -83,6 +130,9 @@ class Registry:
         settings: what a run's config.json says.
         metrics: those of the updates since the last log point.
         learner: the registry of the agent that this one trains, if it does.
+        first_rates: each optimizer's `rate_settings` when it was added.
+        stamps: those of the checkpoints that the agent has written, or been restored from.
+        guard: keeps other threads from saving the agent half changed. An imitator shares its learner's.
     """
 
     def __init__(
@@ -102,6 +152,9 @@ class Registry:
         self.metrics = Means()
         self.default_torsos: list[str] = []
         self.learner: Registry | None = None
+        self.first_rates: dict[str, list[Any]] = {}
+        self.stamps: set[tuple[int, bytes]] = set()
+        self.guard = ThreadGuard()
 
     @property
     def buffer(self) -> Buffer | None:
@@ -161,7 +214,23 @@ class Registry:
 
     def all_settings(self) -> dict[str, Any]:
         learner = {} if self.learner is None else {"learner": self.learner.all_settings()}
-        return self.settings | {"optimizers": dict(self.optimizers)} | learner
+        return self.settings | {"seed": self.randomness.seed, "optimizers": dict(self.optimizers)} | learner
+
+    def network_optimizers(self) -> list[Optimizer]:
+        """Those that have a learning rate and train networks. Of an imitator, they are its learner's."""
+        optimizers = (self.learner or self).optimizers.values()
+        return [each for each in optimizers if trains_networks(each) and parts_with_rate(each)]
+
+    def set_learning_rate(self, rate: Rate) -> None:
+        if not self.network_optimizers():
+            raise AttributeError("None of this agent's optimizers has a learning rate. See agent.optimizers.")
+        for optimizer in self.network_optimizers():
+            for part in parts_with_rate(optimizer):
+                part.learning_rate = rate
+
+    def retuned(self) -> dict[str, Optimizer]:
+        """The optimizers whose learning rate has been assigned to since they were added."""
+        return {name: each for name, each in self.optimizers.items() if rate_settings(each) != self.first_rates[name]}
 
     def learning_rates(self, steps: int) -> Row:
         row: Row = {}

@@ -8,7 +8,7 @@ import types
 import typing
 import warnings
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from typing import Any, ClassVar, Generic, NoReturn, Self, overload
+from typing import TYPE_CHECKING, Any, ClassVar, Generic, NoReturn, Self, overload
 
 import numpy as np
 import tensorflow as tf
@@ -17,6 +17,7 @@ from gymnasium.vector import AutoresetMode
 from rlphase._checks import check_count
 from rlphase._compiled import Compiler, Metrics
 from rlphase._defaults import Defaults
+from rlphase._habits import answer_to, answering_habits, check_keywords
 from rlphase._metrics import Means, Total
 from rlphase._settings import for_images
 from rlphase._signals import HeldSignals, uninterrupted
@@ -34,7 +35,7 @@ from rlphase.building._maker import Builder, NetworkMaker, check_outputs
 from rlphase.checkpoints import _file
 from rlphase.checkpoints._registry import Randomness, Registry
 from rlphase.checkpoints._restore import construction_of, remember_construction, restore
-from rlphase.core import _offline
+from rlphase.core import _assignment, _offline
 from rlphase.core._clock import Clock
 from rlphase.core._config import Config, ConfigT
 from rlphase.core._loop import Feed, Feeder, Pool, Position, RemoteEnvs, running
@@ -44,7 +45,7 @@ from rlphase.core._untrained import UntrainedWatch
 from rlphase.core._updater import Updater
 from rlphase.demonstrations._demonstrations import Demonstrations
 from rlphase.envs._batched import observed, observed_batch
-from rlphase.envs._checks import as_reward, check_env, env_count, registered_id
+from rlphase.envs._checks import as_reward, check_env, env_count
 from rlphase.envs._transitions import Transitions
 from rlphase.export._export import export
 from rlphase.inputs._preprocessor import Preprocessor
@@ -54,7 +55,7 @@ from rlphase.networks._heads import LinearHead
 from rlphase.networks._network import has_state
 from rlphase.optimizers import Optimizer, Synchronization
 from rlphase.optimizers._optimizer import Attachment
-from rlphase.optimizers._ownership import also_train, attach
+from rlphase.optimizers._ownership import also_train, attach, current_learning_rate, rate_settings
 from rlphase.phase import EVAL, TRAIN, PhaseContext, Phases, PhaseTable, check_phase
 from rlphase.runs._run import Callback, Options, Run
 from rlphase.schedules import Rate
@@ -81,6 +82,7 @@ class Agent(Generic[ConfigT]):
         phases: the phase of each pass: the config's, or else the default.
         clock: reads schedules inside `train_step`.
         optimizers: the agent's optimizers by name. Most have a `learning_rate` that can be assigned to.
+        learning_rate: the first optimizer's present rate. Assigning to it sets that of every optimizer of a network.
         config_class: the class of its config. `Agent[YourConfig]` sets it.
     """
 
@@ -98,9 +100,25 @@ class Agent(Generic[ConfigT]):
                     cls.config_class = argument
 
     def __new__(cls, *args: Any, **kwargs: Any) -> Self:
+        if args and isinstance(args[0], str) and (answer := answer_to(args[0])):
+            raise TypeError(answer)
+        check_keywords(cls, kwargs, [field.name for field in dataclasses.fields(cls.config_class)])
         agent = super().__new__(cls)
         remember_construction(agent, cls.config_class, args, kwargs)
         return agent
+
+    if not TYPE_CHECKING:  # A type checker would take any misspelt name for an attribute.
+
+        def __setattr__(self, name: str, value: Any) -> None:
+            if not _assignment.takes_over(self, name, value):
+                super().__setattr__(name, value)
+
+        def __getattr__(self, name: str) -> Any:
+            if name == "learning_rate" and "registry" in vars(self) and self.registry.network_optimizers():
+                return current_learning_rate(self.registry.network_optimizers()[0], self.steps)
+            if not hasattr(type(self), name) and (answer := answer_to(name)):
+                raise AttributeError(f"{type(self).__name__} has no attribute {name!r}. {answer}")
+            return super().__getattribute__(name)  # For the usual error, or that of a property.
 
     def __getstate__(self) -> NoReturn:
         raise TypeError(
@@ -329,6 +347,7 @@ class Agent(Generic[ConfigT]):
         )
         loss_name = f"the loss that {type(self).__name__} gives its {name}"
         self.registry.optimizers[name] = attach(optimizer, weights, attachment, has_kl=has_kl, loss_name=loss_name)
+        self.registry.first_rates[name] = rate_settings(self.registry.optimizers[name])
         return self.registry.optimizers[name]
 
     def report(self, metrics: Mapping[str, tf.Tensor | float]) -> None:
@@ -418,18 +437,24 @@ class Agent(Generic[ConfigT]):
             collections.ChainMap(self.registry.optimizers, learner.registry.optimizers)
         )
         self.registry.learner = learner.registry
+        self.registry.guard = learner.registry.guard
         del self.registry.parts["clock"]
 
     # What every agent offers.
 
     @property
     def seed(self) -> int:
-        """The agent's seed, drawn at random if none was given."""
+        """The agent's seed, drawn at random if none was given. One that is assigned fixes the draws from then on."""
         return self._randomness.seed
 
     @seed.setter
     def seed(self, seed: int) -> None:
-        self._randomness.seed = seed
+        if not _assignment.is_assigned_by(self):
+            check_count("seed", seed, minimum=0)
+            for _, each in self.registry.with_learner():
+                each.randomness.restart(seed)
+        elif seed is not None and "_randomness" in vars(self):  # A constructor that notes its seed restarts nothing.
+            self._randomness.seed = seed
 
     @property
     def steps(self) -> int:
@@ -508,7 +533,7 @@ class Agent(Generic[ConfigT]):
             resume=resume,
             autoreset_mode=autoreset_mode,
         )
-        run = Run(self, options, env_id=registered_id(env))
+        run = Run(self, options, env=env)
         try:
             with running(env, self.registry) as envs:
                 self._prepare_for(envs)
@@ -608,7 +633,7 @@ class Agent(Generic[ConfigT]):
 
     def record(self, transitions: Transitions) -> None:
         """Adds transitions to the buffer, the normaliser and `steps`. It never trains."""
-        with uninterrupted:
+        with self.registry.guard.changing, uninterrupted:
             self.buffer.add(transitions)
             self._preprocessor.add(transitions)
             self.clock.steps += transitions.size
@@ -621,7 +646,8 @@ class Agent(Generic[ConfigT]):
         """`update` on another buffer than the agent's own, with the draws of `generator`."""
         if not source.updates_due:
             return {}
-        totals = self._rehearsal.around(functools.partial(self._run_due, source, generator), self.clock, generator)
+        with self.registry.guard.changing:
+            totals = self._rehearsal.around(functools.partial(self._run_due, source, generator), self.clock, generator)
         self.registry.metrics.add(totals)
         return Means(totals).result()
 
@@ -636,6 +662,7 @@ class Agent(Generic[ConfigT]):
             normalizer.publish()
         return totals
 
+    @answering_habits
     def act(
         self, observation: Nest, state: Nest = None, *, explore: bool = False, action_mask: Nest = None
     ) -> tuple[Nest, Nest]:
@@ -659,6 +686,7 @@ class Agent(Generic[ConfigT]):
         self._observer.note_act(actor, situation, member, actions, explored=explore)
         return member, actor.nested_state(state)
 
+    @answering_habits
     def predict(
         self, observations: Nest, state: Nest = None, *, phase: PhaseContext, action_mask: Nest = None
     ) -> tuple[dict[str, Nest], Nest]:
@@ -709,6 +737,8 @@ class Agent(Generic[ConfigT]):
         """
         restore([self] if self._learner is None else [self, self._learner], path, weights_only=weights_only)
         self._position.note_restored_weights(self.actor)
+        if not weights_only:
+            self.registry.stamps.add(_file.stamp(path))
         self._count_prefilled_steps()
 
     def export(self, path: PathLike, *, format: str = "saved_model") -> None:

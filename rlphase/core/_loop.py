@@ -174,19 +174,26 @@ class Position:
         self._collector: Feeder | None = None
         self._autoreset_mode: object = None
         self._saved: Snapshot | None = None
+        self._for_another_env: Snapshot | None = None
         self._has_same_weights: Callable[[], bool] = bool
 
     def collector(self, env: Env, autoreset_mode: object, make: Callable[[], Feeder]) -> Feeder:
         """A collector that goes on where the last call or a checkpoint left off, if it can."""
         if self._collector is None or self._collector.env is not env or autoreset_mode != self._autoreset_mode:
             collector = make()
-            saved = self._saved_episode()
+            saved = self._for_another_env or self._saved_episode()
             self.load(None)
             if saved is not None:
                 collector.resume(saved)
             self._collector = collector
             self._autoreset_mode = autoreset_mode
+        self._for_another_env = None
         return self._collector
+
+    def keep_for_another_env(self, snapshot: Snapshot | None) -> None:
+        """Takes a snapshot of where the collector stands now, so that its episode can go on in a new env too."""
+        if self._collector is not None:
+            self._for_another_env = _copied(snapshot)
 
     def note_restored_weights(self, actor: Actor) -> None:
         """A checkpoint of format 1 or 2 may hold the next action, which stands only while these weights do."""
@@ -225,4 +232,10 @@ class Position:
             self._collector.take_back()
             self._collector.break_off()
         self._collector = None
-        self._saved = map_tensors(lambda x: np.array(x) if isinstance(x, np.ndarray) else x, snapshot)
+        self._for_another_env = None
+        self._saved = _copied(snapshot)
+
+
+def _copied(snapshot: Snapshot | None) -> Snapshot | None:
+    """The arrays of a checkpoint are views of its file."""
+    return map_tensors(lambda x: np.array(x) if isinstance(x, np.ndarray) else x, snapshot)

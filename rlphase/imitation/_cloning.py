@@ -94,10 +94,11 @@ def clone_behavior(
         checkpoint_every=checkpoint_every,
         resume=resume,
     )
-    cloning = _Cloning(learner, demonstrations, optimizer or Adam(1e-3), held_out, batch_size, sequence_length)
+    optimizer = optimizer or Adam(1e-3)
+    cloning = _Cloning(learner, demonstrations, optimizer, held_out, batch_size, sequence_length, patience)
     with Run(agent, options, activity=cloning).running() as run:
         try:
-            while run.goes_on() and (patience is None or cloning.updates_since_best < patience):
+            while run.goes_on():
                 cloning.learn(min(_VALIDATE_EVERY, run.end - cloning.count))
                 run.note()
         finally:  # What was learned before a Ctrl-C or an error is fit to be used too.
@@ -120,9 +121,17 @@ class _Cloning(Activity):
         held_out: float,
         batch_size: int,
         sequence_length: int,
+        patience: int | None,
     ) -> None:
         super().__init__(agent)
         self.title = "Cloning"
+        self.settings = {
+            "optimizer": optimizer,
+            "held_out": held_out,
+            "batch_size": batch_size,
+            "sequence_length": sequence_length,
+        }
+        self._patience = patience
         self._episodes = encode_episodes(demonstrations, agent.actor.preprocessor)
         self.data_checksum = checksum_of(self._episodes)
         self._held_out = min(math.floor(held_out * len(self._episodes) + 0.5), len(self._episodes) - 1)
@@ -153,8 +162,8 @@ class _Cloning(Activity):
         return self._count
 
     @property
-    def updates_since_best(self) -> int:
-        return self._count - self._best_count
+    def has_stopped_early(self) -> bool:
+        return self._patience is not None and self._count - self._best_count >= self._patience
 
     def learn(self, updates: int) -> None:
         """Makes so many updates, and then validates the weights."""
@@ -246,3 +255,9 @@ class _Cloning(Activity):
         self._best_loss = snapshot["best_loss"]
         self._best_count = snapshot["best_count"]
         self._cloner.load_optimizer_state(snapshot["optimizer"])
+        weights = self.agent.actor.get_weights()
+        if not any(all(map(np.array_equal, weights, saved)) for saved in snapshot["weights"]):
+            # The agent has been changed since, and cloning goes on from what it is now.
+            self._best_weights = self._latest_weights = weights
+            self._best_loss = math.inf
+            self._best_count = self._count

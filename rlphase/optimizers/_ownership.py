@@ -78,6 +78,23 @@ def current_learning_rate(optimizer: Optimizer, steps: int) -> float | None:
     return None
 
 
+def parts_with_rate(optimizer: Optimizer) -> list[Any]:
+    """The optimizer itself, or those inside it, whose `learning_rate` can be assigned to."""
+    return [part for part in optimizer._parts() if isinstance(part, WithLearningRate | Gradient)]
+
+
+def rate_settings(optimizer: Optimizer) -> list[Any]:
+    """The number or schedule that each part with a learning rate has now."""
+    parts = parts_with_rate(optimizer)
+    schedules = [_keras_compat.learning_rate_setting(x._keras) if isinstance(x, Gradient) else None for x in parts]
+    return [schedule if callable(schedule) else part.learning_rate for part, schedule in zip(parts, schedules)]
+
+
+def trains_networks(optimizer: Optimizer) -> bool:
+    """Whether its agent has tied it to a network, and not just to a lone variable such as a temperature."""
+    return optimizer._attachment is not None and bool(optimizer._attachment.penalized)
+
+
 def unattached(optimizer: Any) -> Any:
     """A new optimizer with the same settings, which serves no variables yet."""
     if isinstance(optimizer, _keras_compat.OPTIMIZER_TYPES):

@@ -21,6 +21,7 @@ class Activity:
         title: what the progress display calls it.
         data_checksum: that of the demonstrations that it learns from, if any.
         print_every: where there is no bar, only the log points at multiples of this, and the last, are printed.
+        settings: its own arguments that bear on what is learned, for the run's config.json.
     """
 
     name = "train"
@@ -31,11 +32,17 @@ class Activity:
     def __init__(self, agent: "Agent[Any]") -> None:
         self.agent = agent
         self.title = type(agent).__name__
+        self.settings: dict[str, Any] = {}
 
     @property
     def count(self) -> int:
         """How far it has come."""
         return self.agent.steps
+
+    @property
+    def has_stopped_early(self) -> bool:
+        """Whether it has nothing more to do, whatever its count."""
+        return False
 
     def begin_stretch(self) -> None:
         """Is called at the start and after each log point."""
@@ -66,7 +73,7 @@ class Activity:
         return None
 
     def load(self, snapshot: Any) -> None:
-        """Takes over what `snapshot` gave, after the agent has been restored."""
+        """Takes over what `snapshot` gave, once the agent is restored. A live agent may have changed since."""
 
 
 def _about(episodes: Sequence[Episode]) -> Row:

@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 from gymnasium.vector import AutoresetMode
 
+from rlphase._habits import answering_habits
 from rlphase._types import Env, Row
 from rlphase.acting._playing import play
 
@@ -36,6 +37,7 @@ def metrics_of(result: Evaluation) -> Row:
     return row if result.success_rate is None else row | {"eval/success": result.success_rate}
 
 
+@answering_habits
 def evaluate(
     agent: Any,
     env: Env,

@@ -2,15 +2,16 @@
 
 import contextlib
 import errno
+import itertools
 import json
 import re
+import shutil
 import warnings
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 import filelock
-from keras.optimizers.schedules import LearningRateSchedule
 
 from rlphase._storage import _archive
 from rlphase._types import Row
@@ -18,7 +19,7 @@ from rlphase.runs._logs import Events, MetricsFile, is_metrics_file
 
 _NO_LOCKS = (errno.ENOLCK, errno.ENOSYS, errno.ENOTSUP, errno.EOPNOTSUPP)
 _LEFTOVER = re.compile(rf"\.[0-9a-f]{{32}}{re.escape(_archive.PARTIAL)}")
-_ADDRESS = re.compile(r" at 0x[0-9a-fA-F]+")
+_COPY = "earlier-"
 _NAMES_OF_A_RUN = ("agent", "seed", "observation_space", "action_space")
 
 
@@ -30,24 +31,40 @@ class Folder:
         self.latest = path / "latest.ckpt"
         self.best = path / "best.ckpt"
         self.metrics = MetricsFile(metrics_path(path), unit)
-        self._config = _own_path(path / "config.json", lambda file: _read_config(file) is not None)
+        self._config = record_path(path)
+        self._tensorboard = path / "tensorboard"
         self._events: Events | None = None
 
     def holds_a_run(self) -> bool:
         return any(file.exists() for file in (self._config, self.latest, self.best, self.metrics.path))
 
-    def was_written_by(self, config: Mapping[str, Any]) -> bool:
-        """Whether the run here is that of an agent of this class, seed and spaces."""
-        stored = _read_config(self._config)
-        return stored is not None and all(stored[key] == config[key] for key in _NAMES_OF_A_RUN)
+    def read_record(self) -> dict[str, Any] | None:
+        """The content of config.json, if there is one."""
+        return read_record(self._config)
 
-    def begin(self, config: Mapping[str, Any], history: Sequence[Row], steps: int) -> None:
-        """Writes the config, and drops what was logged after `steps`, where the run goes on."""
+    def was_written_by(self, settings: Mapping[str, Any]) -> bool:
+        """Whether the run here is that of an agent of this class, seed and spaces."""
+        stored = self.read_record()
+        return stored is not None and all(stored[key] == settings[key] for key in _NAMES_OF_A_RUN)
+
+    def keep_a_copy(self) -> Path:
+        """Copies the run's files into a new folder inside this one, and returns that."""
+        copy = next(path for number in itertools.count(1) if not (path := self.path / f"{_COPY}{number}").exists())
+        copy.mkdir()
+        for file in (self._config, self.metrics.path, self.best):
+            if file.exists():
+                shutil.copy(file, copy)
+        if self._tensorboard.is_dir():
+            shutil.copytree(self._tensorboard, copy / self._tensorboard.name)
+        return copy
+
+    def begin(self, record: Mapping[str, Any], history: Sequence[Row], count: int) -> None:
+        """Writes config.json, and drops what was logged after `count`, where the run goes on."""
         with _archive.replacing(self._config) as file:
-            file.write(json.dumps(config, indent=2, default=_described).encode())
+            file.write(json.dumps(record, indent=2).encode())
         self.metrics.write(history)
         if Events.available():
-            self._events = Events(self.path / "tensorboard", steps)
+            self._events = Events(self._tensorboard, count)
 
     def log(self, history: Sequence[Row]) -> None:
         """Adds the last row of the history to the logs."""
@@ -106,35 +123,32 @@ def metrics_path(folder: Path) -> Path:
     return _own_path(folder / "metrics.csv", is_metrics_file)
 
 
+def record_path(folder: Path) -> Path:
+    return _own_path(folder / "config.json", lambda file: read_record(file) is not None)
+
+
+def runs_in(folder: Path) -> list[Path]:
+    """The folder itself if it holds a run, and else the run folders below it, such as one for each seed."""
+    if is_metrics_file(metrics_path(folder)):
+        return [folder]
+    children = sorted(folder.glob("*/"), key=lambda child: (len(child.name), child.name))  # seed-9 before seed-10
+    return [run for child in children if child.is_dir() for run in runs_in(child)]
+
+
 def _own_path(usual: Path, is_ours: Callable[[Path], bool]) -> Path:
     """The usual path, unless another program's file is there."""
     aside = usual.with_name(f"rlphase_{usual.name}")
     return aside if aside.exists() or (usual.exists() and not is_ours(usual)) else usual
 
 
-def _read_config(path: Path) -> dict[str, Any] | None:
-    """None if there is no config that rlphase wrote."""
+def read_record(path: Path) -> dict[str, Any] | None:
+    """None unless the file is a config.json that rlphase wrote."""
     try:
-        config = json.loads(path.read_bytes())
+        record = json.loads(path.read_bytes())
     except (OSError, ValueError):
         return None
-    is_ours = isinstance(config, dict) and config.keys() >= {*_NAMES_OF_A_RUN, "config"}
-    return config if is_ours else None
+    return record if is_record(record) else None
 
 
-def _described(value: Any) -> str:
-    """A setting that JSON has no form for, in words that are the same in every process."""
-    text = repr(value)
-    for part in (value, getattr(value, "learning_rate", None)):
-        if isinstance(part, LearningRateSchedule):
-            text = text.replace(repr(part), _described_schedule(part))
-    return _ADDRESS.sub("", text)
-
-
-def _described_schedule(schedule: LearningRateSchedule) -> str:
-    try:
-        settings = schedule.get_config()
-    except NotImplementedError:
-        settings = {}
-    arguments = ", ".join(f"{key}={_described(value)}" for key, value in settings.items() if key != "name")
-    return f"{type(schedule).__name__}({arguments})"
+def is_record(content: Any) -> bool:
+    return isinstance(content, dict) and content.keys() >= {*_NAMES_OF_A_RUN, "config"}

@@ -110,16 +110,20 @@ def _value(cell: str) -> Any:
 
 
 class Events:
-    """A new file of TensorBoard events. It tells TensorBoard to forget what earlier files hold beyond `steps`."""
+    """A new file of TensorBoard events. It tells TensorBoard to forget what earlier files hold beyond `steps`.
+
+    If it cannot be written, it warns and gives up, since the CSV file and the checkpoints hold the same history.
+    """
 
     @staticmethod
     def available() -> bool:
         return importlib.util.find_spec("tensorboard") is not None
 
     def __init__(self, folder: Path, steps: int) -> None:
-        folder.mkdir(exist_ok=True)
         seconds, nanoseconds = divmod(time.time_ns(), 10**9)  # TensorBoard reads files in the order of their names.
-        self._file = tf.io.TFRecordWriter(str(folder / f"events.out.tfevents.{seconds}.{nanoseconds:09}.rlphase"))
+        self._path = folder / f"events.out.tfevents.{seconds}.{nanoseconds:09}.rlphase"
+        self._file: Any = None
+        self._has_failed = False
         self._write(file_version="brain.Event:2")
         for _ in range(2):  # TensorBoard takes the first start that it sees for no restart.
             self._write(step=steps + 1, session_log={"status": "START"})
@@ -130,11 +134,26 @@ class Events:
         self._write(step=row[unit], summary={"value": scalars})
 
     def _write(self, **fields: Any) -> None:
-        self._file.write(tf.compat.v1.Event(wall_time=time.time(), **fields).SerializeToString())
-        self._file.flush()
+        if self._has_failed:
+            return
+        try:
+            if self._file is None:
+                self._path.parent.mkdir(exist_ok=True)
+                self._file = tf.io.TFRecordWriter(str(self._path))
+            self._file.write(tf.compat.v1.Event(wall_time=time.time(), **fields).SerializeToString())
+            self._file.flush()
+        except (OSError, tf.errors.OpError) as error:
+            self._has_failed = True
+            warnings.warn(
+                f"Cannot write TensorBoard's events to {str(self._path.parent)!r} ({error}). Training goes on without "
+                "them, and metrics.csv has the same values.",
+                stacklevel=2,
+            )
 
     def close(self) -> None:
-        self._file.close()
+        if self._file is not None:
+            with contextlib.suppress(tf.errors.OpError):  # Every write was flushed, so a failure has been reported.
+                self._file.close()
 
 
 def _scalar(name: str, value: float) -> dict[str, Any]:

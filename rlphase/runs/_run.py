@@ -24,9 +24,10 @@ from rlphase.checkpoints import _file
 from rlphase.envs._checks import check_env_of, is_vector
 from rlphase.runs import _resuming
 from rlphase.runs._activity import Activity
-from rlphase.runs._evaluation import evaluate, metrics_of
+from rlphase.runs._evaluation import evaluate_unless_stopped, metrics_of
 from rlphase.runs._folder import Folder, opened
 from rlphase.runs._progress import Progress
+from rlphase.runs._record import Record, as_json, record_of
 
 if TYPE_CHECKING:
     from rlphase.core._agent import Agent
@@ -82,14 +83,14 @@ class Run:
     """
 
     def __init__(
-        self, agent: "Agent[Any]", options: Options, *, activity: Activity | None = None, env_id: str | None = None
+        self, agent: "Agent[Any]", options: Options, *, activity: Activity | None = None, env: Any = None
     ) -> None:
         if options.eval_env is not None:
             check_env_of(agent, options.eval_env, "eval_env")
         self._agent = agent
         self._options = options
         self._activity = activity or Activity(agent)
-        self._env_id = env_id
+        self._env = env
         self._eval_every = None if options.eval_env is None else options.eval_every or _EVAL_EVERY
         self._signals = HeldSignals(signal.SIGINT, *([signal.SIGTERM] if options.run_dir is not None else []))
         self.history: list[Row] = []
@@ -99,42 +100,80 @@ class Run:
         self._best_return = -math.inf
         self._saved_count: int | None = None
         """The count of the latest checkpoint, if that holds the agent as it was then."""
+        self._owes_evaluation = False
+        """Whether a signal broke off the evaluation of the last row. A resumed run makes up for it."""
 
     @contextlib.contextmanager
     def running(self) -> Iterator["Run"]:
         """Opens the folder and resumes. However the block ends, it saves what is sound."""
         options, activity = self._options, self._activity
-        with self._signals, contextlib.ExitStack() as cleanup:
+        with self._signals, self._agent.registry.guard.training(), contextlib.ExitStack() as cleanup:
+            self.end = options.steps + (0 if options.resume else activity.count)
             if options.run_dir is not None:
                 folder = opened(options.run_dir, resume=bool(options.resume), unit=activity.unit)
                 self._folder = cleanup.enter_context(folder)
                 self._begin_in(self._folder)
-            self.end = options.steps + (0 if options.resume else activity.count)
+            first_count = activity.count
             self._saved_at = time.monotonic()
             self._take_metrics()  # They are from before this run.
-            self._begin_stretch()
             shown = options.progress is not False
             self._progress = Progress(activity.title, activity.count, self.end, shown=shown, unit=activity.unit)
             cleanup.callback(self._progress.close)
             try:
+                self._make_up_for_evaluation()
+                self._begin_stretch()
                 with contextlib.suppress(StopTraining):
                     yield self
                 self._check_optimizers()
             except BaseException as error:
                 self._save_despite(error)
                 raise
-            self._save(even_if_saved=activity.snapshot() is not None)
+            # An activity with a state of its own may have changed the agent on its way out.
+            self._save(even_if_saved=activity.count != first_count and activity.snapshot() is not None)
 
     def _begin_in(self, folder: Folder) -> None:
-        if self._options.resume:
-            is_restored, run = _resuming.resume(self._agent, self._activity, folder)
-            self._saved_count = self._activity.count if is_restored else None
+        activity = self._activity
+        if not self._options.resume:
+            folder.begin(self._record(), self.history, activity.count)
+            return
+        history, progress, is_unsaved = _resuming.resume(self._agent, activity, folder)
+        # One NaN object, so that equal histories compare as equal.
+        self.history = [{key: x if x == x else math.nan for key, x in row.items()} for row in history]
+        if progress is not None:
+            self._episodes.extend(Episode(*episode) for episode in progress.get("episodes", ()))
+            self._means = Means(progress.get("means", ()))
+            self._owes_evaluation = bool(progress.get("owes_evaluation")) and self._eval_every is not None
+        trains = self._has_work_left() or is_unsaved
+        record = _resuming.continued_record(self._record(), folder, activity, trains=trains)
+        if trains or self._owes_evaluation:
             self._best_return = _resuming.best_return(folder)
-            # One NaN object, so that equal histories compare as equal.
-            self.history = [{key: x if x == x else math.nan for key, x in row.items()} for row in run["history"]]
-            self._episodes.extend(Episode(*episode) for episode in run.get("episodes", ()))
-            self._means = Means(run.get("means", ()))
-        folder.begin(_resuming.config_of(self._agent) | {"env": self._env_id}, self.history, self._activity.count)
+            logged_up_to = activity.count - self._owes_evaluation  # That row is logged again.
+            folder.begin(record if trains else folder.read_record() or record, self.history, logged_up_to)
+        elif progress is not None:
+            folder.metrics.write(self.history)
+        if not is_unsaved and not self._owes_evaluation:
+            self._saved_count = activity.count
+
+    def _record(self) -> Record:
+        options, activity = self._options, self._activity
+        run = {
+            "activity": activity.name,
+            "settings": {name: _file.described(value) for name, value in activity.settings.items()},
+            activity.unit: self.end,
+            "eval_every": self._eval_every,
+            "eval_episodes": 0 if options.eval_env is None else options.eval_episodes,
+            "log_every": options.log_every,
+            "log_info": options.log_info,
+            "checkpoint_every": options.checkpoint_every,
+        }
+        return record_of(self._agent, self._env) | {"run": as_json(run), "changes": []}
+
+    def _make_up_for_evaluation(self) -> None:
+        if self._owes_evaluation:
+            try:
+                self._finish_row(self.history.pop(), evaluates=True, printed=True)
+            except StopTraining:
+                self.end = self._activity.count
 
     def _begin_stretch(self) -> None:
         """Starts the stretch to the next log point. A callback may have moved the agent to another count."""
@@ -149,7 +188,10 @@ class Run:
         self._look_at = time.monotonic() + _SECONDS_BETWEEN_LOOKS
 
     def goes_on(self) -> bool:
-        return self._activity.count < self.end and self._signals.received is None
+        return self._has_work_left() and self._signals.received is None
+
+    def _has_work_left(self) -> bool:
+        return self._activity.count < self.end and not self._activity.has_stopped_early
 
     @property
     def steps_until_due(self) -> int:
@@ -201,12 +243,18 @@ class Run:
     def _log(self, *, evaluates: bool, printed: bool) -> None:
         self._means.add(self._take_metrics())
         row = self._activity.row(Means(self._means.drain()).result(), self._episodes)
+        self._finish_row(row, evaluates=evaluates, printed=printed)
+
+    def _finish_row(self, row: Row, *, evaluates: bool, printed: bool) -> None:
+        """Adds what the evaluation and the callbacks bring, and logs the row."""
         added: Row = {}
         try:
-            if evaluates:
-                row |= self._evaluate()
-            for callback in self._options.callbacks:
-                _call_back(callback, self._agent, row, added)
+            evaluation = self._evaluate() if evaluates else {}
+            self._owes_evaluation = evaluation is None
+            if evaluation is not None:
+                row |= evaluation
+                for callback in self._options.callbacks:
+                    _call_back(callback, self._agent, row, added)
         finally:
             self.history.append(row | added)
             own_keys = [*added, *(f"info/{key}" for key in self._options.log_info)]
@@ -214,13 +262,23 @@ class Run:
             if self._folder is not None:
                 self._folder.log(self.history)
 
-    def _evaluate(self) -> Row:
+    def _evaluate(self) -> Row | None:
+        """None if a signal breaks it off."""
         agent, options = self._agent, self._options
         env = options.eval_env
         assert env is not None
         needs_mode = is_vector(env) and not hasattr(env.unwrapped, "autoreset_mode")
         mode = options.autoreset_mode if needs_mode else None
-        result = evaluate(agent, env, options.eval_episodes, seed=agent.seed + 1, autoreset_mode=mode)
+        result = evaluate_unless_stopped(
+            agent,
+            env,
+            options.eval_episodes,
+            stop=lambda: self._signals.received is not None,
+            seed=agent.seed + 1,
+            autoreset_mode=mode,
+        )
+        if result is None:
+            return None
         if self._folder is not None and result.mean_return > self._best_return and self._is_sound():
             _file.save(agent.registry, self._folder.best, memory=False, run={"eval/return": result.mean_return})
             self._best_return = result.mean_return
@@ -253,6 +311,7 @@ class Run:
                 "history": self.history,
                 "episodes": list(self._episodes),
                 "means": self._means.totals(),
+                "owes_evaluation": self._owes_evaluation,
             }
             _file.save(self._agent.registry, self._folder.latest, memory=True, run=run)
             self._saved_count = activity.count
