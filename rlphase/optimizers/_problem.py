@@ -7,6 +7,7 @@ import math
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple, TypeAlias
 
+import keras
 import tensorflow as tf
 
 from rlphase.networks._network import Network, penalties
@@ -136,7 +137,9 @@ def fails_only_by_rate(served: Served, epsilon: float) -> bool:
 
     Then its slots can be guarded before the step. To rewind them after it makes a small update a third slower.
     """
-    return epsilon > 1e-30 and all(given.constraint is None for given in served.only_trainable(served.given))
+    constraints = [given.constraint for given in served.only_trainable(served.given)]
+    # A user's constraint may give NaN. UnitNorm cannot.
+    return epsilon > 1e-30 and all(each is None or type(each) is keras.constraints.UnitNorm for each in constraints)
 
 
 class Problem:
