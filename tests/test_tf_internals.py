@@ -9,7 +9,7 @@ import tensorflow as tf
 
 from rlphase import _tf_internals
 from rlphase._compiled import Compiler
-from tests.kit import Wander, agent_values, identical, layers, python, small, values
+from tests.kit import Wander, agent_values, env_for, identical, layers, python, small, values
 
 pytestmark = pytest.mark.keras2
 
@@ -134,3 +134,15 @@ def test_run_functions_eagerly_is_obeyed_while_it_is_set():
     modes.clear()
     agent.train(Wander(), 4, progress=False)
     assert not any(modes)
+
+
+@pytest.mark.parametrize("name", ["DQN", "PPO", "TD3"])
+def test_a_healthy_agent_passes_tensorflows_check_of_numerics(name):
+    tf.debugging.enable_check_numerics()
+    try:
+        env = env_for(name)
+        agent = small(name, env, mode="graph", torso=list)
+        agent.train(env, 20, progress=False)
+    finally:
+        tf.debugging.disable_check_numerics()
+    assert agent.updates

@@ -569,7 +569,10 @@ def test_a_checkpoint_loads_as_it_was_and_trains_on(name):
     assert_is_as_recorded(agent, each.env(), recorded)
     before = flat_weights(agent)
     agent.train(each.env(), recorded["further training"]["steps"], progress=False)
-    assert_moved_as_recorded(agent, before, recorded["further training"])
+    further = recorded["further training"]
+    if name == "td3_mid_rehearsal":  # 0.2 chose each action before the rehearsal changed the weights, which was wrong.
+        further = further | {"movement": {}}
+    assert_moved_as_recorded(agent, before, further)
 
 
 @pytest.mark.parametrize("name", marked(CASES))

@@ -66,7 +66,7 @@ def test_every_agent_takes_the_demonstrated_actions_and_its_targets_follow(name)
         assert identical(values(network.weights), values(chooser.weights) if follows else before[key]), key
 
 
-def test_choices_and_amounts_together_on_a_shared_torso():
+def test_discrete_and_continuous_actions_together_on_a_shared_torso():
     space = spaces.Dict(gear=spaces.MultiDiscrete([2, 3], start=[0, -1]), push=TORQUE)
     wanted = {"gear": np.stack([SIDES, 2 * SIDES - 1], axis=1), "push": np.float32(SIDES - 1)[:, None]}
     agent = small("PPO", Wander(action_space=space), torso=list, shared_torso=True, mode="graph")
@@ -129,6 +129,18 @@ def test_an_untrained_critic_does_not_wipe_the_clone_out(rehearsal_updates, kept
     clone(agent, episodes(wanted), 100, rehearsal_updates=rehearsal_updates)
     agent.train(env_for("TD3"), 48, progress=False)
     assert np.allclose(actions_of(agent), wanted, atol=0.15) == kept
+
+
+def test_a_rehearsal_leaves_the_value_head_of_a_shared_torso_free():
+    def moved(rehearsal_updates):
+        agent = small("PPO", torso=list, shared_torso=True)
+        clone(agent, episodes(SIDES % 2), 1, rehearsal_updates=rehearsal_updates)
+        (head,) = [weight for weight in agent.networks["actor_critic"].weights if tuple(weight.shape) == (3, 1)]
+        before = head.numpy()
+        agent.train(Wander(), 16, progress=False)
+        return np.linalg.norm(head.numpy() - before)
+
+    assert moved(3000) == pytest.approx(moved(0), rel=0.05)
 
 
 def test_a_rehearsal_resumes_exactly_and_ends(tmp_path):
