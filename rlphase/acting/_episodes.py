@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from rlphase._metrics import Total
 from rlphase.envs import _info
 from rlphase.envs._episode_recorder import EpisodeRecorder
 from rlphase.envs._stepping import EnvStep
@@ -19,7 +20,29 @@ class Episode(NamedTuple):
     success: bool | None
 
 
-class Statistics:
+class EpisodeLog:
+    """What a collector has found out since the last `drain`, for a run to log.
+
+    Attributes:
+        episodes: those that have ended.
+        metrics: the name, count and sum of other numbers, such as those from `info`.
+        info_keys: the entries of `info` that the run wants among them.
+    """
+
+    def __init__(self) -> None:
+        self.episodes: list[Episode] = []
+        self.metrics: list[Total] = []
+        self.info_keys: Sequence[str] = ()
+
+    def drain(self) -> tuple[list[Episode], list[Total]]:
+        """Gives the episodes and the metrics, and forgets them."""
+        found = self.episodes, self.metrics
+        self.episodes = []
+        self.metrics = []
+        return found
+
+
+class Statistics(EpisodeLog):
     """Follows the episodes of several envs.
 
     Where an env records its own episodes, its record counts. That has the rewards before any wrapper around it has
@@ -27,15 +50,11 @@ class Statistics:
 
     Attributes:
         totals: the return so far in each env.
-        episodes: those that have ended since the last `drain`.
-        info_keys: the entries of `info` to report.
     """
 
     def __init__(self, envs: int, recorder: EpisodeRecorder) -> None:
+        super().__init__()
         self.totals = np.zeros(envs)
-        self.episodes: list[Episode] = []
-        self.info_keys: Sequence[str] = ()
-        self._infos: list[tuple[str, float, float]] = []
         self._time = 0
         self._started_at = np.zeros(envs, np.int64)
         """The length of an episode is the time since then, which spares an array operation at every step."""
@@ -71,13 +90,6 @@ class Statistics:
                 if length < episode.length:  # The reset reached the recorder, so the whole episode is over.
                     self.episodes.append(episode)
 
-    def drain(self) -> tuple[list[Episode], list[tuple[str, float, float]]]:
-        """The episodes that have ended, and the name, count and sum of each number found in `info`."""
-        found = self.episodes, self._infos
-        self.episodes = []
-        self._infos = []
-        return found
-
     def _add_info(self, key: str, step: EnvStep) -> None:
         rows = range(len(self.totals)) if step.skipped is None else np.flatnonzero(~step.skipped).tolist()
         for row in rows:
@@ -85,7 +97,7 @@ class Statistics:
                 continue
             if (number := _as_number(value)) is None:
                 raise TypeError(f"log_info names {key!r}, but info[{key!r}] is {value!r}. It must be one number.")
-            self._infos.append((f"info/{key}", 1, number))
+            self.metrics.append((f"info/{key}", 1, number))
 
     def _end_episode(self, row: int, step: EnvStep) -> None:
         success = _info.step_entry(step.infos, "is_success", row)

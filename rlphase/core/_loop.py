@@ -2,7 +2,7 @@
 
 import contextlib
 import warnings
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from typing import Protocol, Self, cast, runtime_checkable
 
 import gymnasium as gym
@@ -10,13 +10,12 @@ import numpy as np
 from gymnasium.vector import AutoresetMode
 
 from rlphase._compiled import map_tensors
-from rlphase._metrics import Total
 from rlphase._storage import _format
 from rlphase._storage._schema import Damage, check_schema
 from rlphase._types import Env
 from rlphase.acting._actor import Actor
 from rlphase.acting._collector import Snapshot
-from rlphase.acting._episodes import Episode
+from rlphase.acting._episodes import EpisodeLog
 from rlphase.buffers._buffer import Buffer
 from rlphase.checkpoints._registry import Registry
 from rlphase.core._clock import Clock
@@ -27,23 +26,17 @@ from rlphase.runs._run import Run
 _BIT_GENERATORS = ("PCG64", "PCG64DXSM", "MT19937", "Philox", "SFC64")
 
 
-class Reporter(Protocol):
-    info_keys: Sequence[str]
-
-    def drain(self) -> tuple[list[Episode], list[Total]]: ...
-
-
 class Feeder(Protocol):
-    """A `Collector`, which documents these, or its like for envs in other processes."""
+    """What `train` needs of a collector, be its envs here or in other processes. `Collector` documents each member."""
 
     steps: int
 
     @property
     def env(self) -> Env: ...
     @property
-    def statistics(self) -> Reporter: ...
+    def statistics(self) -> EpisodeLog: ...
     def collect(self, count: int, stop: Callable[[], bool]) -> Transitions | None:
-        """None if `stop()` is true before there is any."""
+        """Unlike a local collector, one that waits for other processes gives None if `stop()` comes first."""
 
     def leftovers(self) -> Transitions | None: ...
     def break_off(self) -> None: ...
@@ -65,19 +58,20 @@ class RemoteEnvs(gym.vector.VectorEnv):
         autoreset_mode: AutoresetMode | str | None,
         finite_rewards: bool,
     ) -> Feeder:
+        """A collector that steps these envs with copies of an agent. `registry` and `clock` are that agent's."""
         raise NotImplementedError
 
 
 @runtime_checkable
 class Pool(Protocol):
-    """Starts envs in other processes, as `rlphase.distributed.Actors` does."""
+    """What `train` takes in place of an env, and starts envs in other processes: `rlphase.distributed.Actors`."""
 
     def __rlphase_envs__(self, registry: Registry) -> contextlib.AbstractContextManager[RemoteEnvs]:
-        """Has them run for the length of a block, or refuses the agent that `registry` belongs to."""
+        """Runs the envs for the length of a block. It raises if they cannot serve the agent of `registry`."""
 
 
 def running(env: Env | Pool, registry: Registry) -> contextlib.AbstractContextManager[Env]:
-    """An env as it is, or those of a pool."""
+    """A block that gives the env to train on: `env` itself, or the envs that a pool runs meanwhile."""
     return env.__rlphase_envs__(registry) if isinstance(env, Pool) else contextlib.nullcontext(env)
 
 

@@ -3,7 +3,7 @@ import contextlib
 import pytest
 import tensorflow as tf
 
-from rlphase.distributed import _driver, _processes
+from rlphase.distributed import _processes, _workers
 from tests.distributed.kit import InProcessRay
 
 
@@ -12,8 +12,7 @@ def ray(monkeypatch):
     """Puts `InProcessRay` in the place of Ray, of which only the pickler is left."""
     pytest.importorskip("ray")
     stand_in = InProcessRay()
-    for module in (_processes, _driver):
+    for module in (_processes, _workers):
         monkeypatch.setattr(module, "connected", lambda: contextlib.nullcontext(stand_in))
-    monkeypatch.setattr(_processes, "cpus_by_node", lambda _: [(2, 2)])
     monkeypatch.setattr(tf.config, "set_visible_devices", lambda *_: None)
     return stand_in

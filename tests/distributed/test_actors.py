@@ -1,5 +1,6 @@
 """Actors, with a stand-in for Ray. test_on_ray.py has the real one."""
 
+import dataclasses
 import itertools
 import sys
 import threading
@@ -13,10 +14,9 @@ from gymnasium import spaces
 import rlphase
 from rlphase import EVAL
 from rlphase.acting._collector import Collector
-from rlphase.distributed import Actors, _pacing
-from rlphase.distributed._cluster import even_share, room_for
-from rlphase.distributed._exploration import ExploringPolicy, explorations
-from rlphase.distributed._packing import pack, unpack
+from rlphase.distributed import Actors, _remote_collector
+from rlphase.distributed._replicas import ExploringPolicy, explorations
+from rlphase.distributed._runner import pack, unpack
 from tests.distributed.kit import Crash, Tagged, check_replay, plain
 from tests.kit import AGENTS, VECTOR, StepCounter, Wander, agent_values, env_for, identical, layers, small
 
@@ -114,7 +114,7 @@ def test_actors_stay_two_messages_ahead_and_their_weights_young(ray):
 
 
 def test_the_steps_of_a_slow_env_do_not_wait_for_a_full_message(ray, monkeypatch):
-    monkeypatch.setattr(_pacing, "_LONGEST_MESSAGE", -1.0)
+    monkeypatch.setattr(_remote_collector, "_MOST_SECONDS_PER_MESSAGE", -1.0)
     train(small("DQN", torso=list, settings=NO_UPDATES), Actors(Tagged, 1, steps_per_message=1000), 5)
     assert ray.held[0]._env.steps == 5 + 2
 
@@ -129,9 +129,10 @@ def test_actors_act_with_the_learners_statistics_and_in_numpy(ray):
     agent = small("DQN", torso=torso, mode="graph", settings={"normalize_observations": True, "epsilon": 0.0})
     untrained = agent.actor.get_weights()
     train(agent, make_env(), 40)
-    agent.buffer._warmup_steps = 1000
+    agent.buffer._config = dataclasses.replace(agent.buffer._config, warmup_steps=1000)
     train(agent, Actors(make_env, 1), 100)
-    actor, ring = ray.held[0]._collector._actor, agent.buffer._ring
+    actor = ray.held[0]._collector._actor
+    ring = agent.buffer._ring
     assert not any(map(np.array_equal, untrained, actor.get_weights()))
     assert identical(actor.get_weights(), agent.actor.get_weights())
     rows = np.flatnonzero(ring.acted)[40:]
@@ -140,22 +141,24 @@ def test_actors_act_with_the_learners_statistics_and_in_numpy(ray):
     assert actor.why_tensorflow(explore=True) is None
 
 
-def test_each_round_is_played_by_the_policy_that_learns_from_it(ray):
+def test_each_rollout_is_played_by_the_policy_that_learns_from_it(ray):
     agent = small("PPO", torso=lambda: [layers.BatchNormalization()], settings={"normalize_observations": True})
-    sample, rounds = agent.buffer.sample, []
+    sample = agent.buffer.sample
+    rollouts = []
 
     def checked_sample(*arguments):
-        rounds.append(np.bincount(agent.buffer._all().env_ids).tolist())
+        rollouts.append(np.bincount(agent.buffer._all_waiting().env_ids).tolist())
         for runner in ray.held:
             assert identical(runner._collector._actor.get_weights(), agent.actor.get_weights())
         return sample(*arguments)
 
     agent.buffer.sample = checked_sample
     history = train(agent, Actors(Wander, 3), 48, log_every=8)
-    assert rounds == [[6, 5, 5], [5, 6, 5], [5, 5, 6]]
+    assert rollouts == [[6, 5, 5], [5, 6, 5], [5, 5, 6]]
     assert {row["actors/weights_age"] for row in history} == {0}
 
 
+@pytest.mark.filterwarnings("ignore:train_every is 16 for 6 envs")
 def test_one_seed_gives_one_run_on_policy_whatever_the_timing(ray):
     def run(seed):
         agent = small("A2C", torso=list, seed=seed)
@@ -169,7 +172,8 @@ def test_one_seed_gives_one_run_on_policy_whatever_the_timing(ray):
 
 def test_each_actor_explores_at_its_own_rate(ray):
     agent = small("DQN", torso=list, mode="graph", settings=NO_UPDATES)
-    add, batches = agent.buffer.add, []
+    add = agent.buffer.add
+    batches = []
     agent.buffer.add = lambda transitions: (batches.append(transitions), add(transitions))
     train(agent, Actors(Wander, 2, exploration=[0.0, 1.0], steps_per_message=10), 400)
     steps = batches[0].join(batches)
@@ -210,7 +214,7 @@ def test_a_dead_actor_leaves_no_false_transition(ray):
     assert ray.held[2]._env.steps > 10
 
 
-def test_a_round_is_completed_by_the_replacement(ray):
+def test_a_rollout_is_completed_by_the_replacement(ray):
     agent = small("A2C", torso=list)
     with pytest.warns(UserWarning, match="replaced"):
         history = train(agent, Actors(crashing_once(10), 2), 64, log_every=16)
@@ -244,7 +248,7 @@ def test_in_a_block_actors_outlive_a_call_and_serve_one_agent_at_a_time(ray):
         assert len(check_replay(agent)) <= 1
         train(other, actors, 9)
         train(agent, actors, 30)
-        with pytest.raises(RuntimeError, match="at work in another call"):
+        with pytest.raises(RuntimeError, match="in use by another call"):
             train(other, actors, 1, callbacks=[lambda *_: train(agent, actors, 1)])
         assert len(check_replay(agent)) <= 2 and len(check_replay(other)) <= 2
         assert not ray.held[0]._env.is_closed
@@ -294,7 +298,8 @@ def test_a_policy_that_cannot_be_built_again_is_refused(ray):
 
 
 def test_what_does_not_fit_is_refused(ray):
-    agent, lock = small("DQN", torso=list), threading.Lock()
+    agent = small("DQN", torso=list)
+    lock = threading.Lock()
     with pytest.raises(TypeError, match="make_env cannot be sent.*lock"):
         train(agent, Actors(lambda: lock and Wander(), 1), 10)
     with pytest.raises(TypeError, match="An argument of this DQN.*cannot be sent"):
@@ -323,6 +328,10 @@ def test_what_does_not_fit_is_refused(ray):
         ({"steps_per_message": 0}, "steps_per_message must be"),
         ({"weights_every": 0.5}, "weights_every must be"),
         ({"cpus_per_actor": 1.5}, "a whole number or below 1"),
+        ({"ray_options": ["num_gpus"]}, "ray_options must be a dict"),
+        ({"ray_options": {"max_restarts": 3}}, r"ray_options takes num_cpus.*got \['max_restarts'\]"),
+        ({"ray_options": {"num_cpus": 0}}, "num_cpus must be"),
+        ({"ray_options": {"num_cpus": 2}, "cpus_per_actor": 1}, "Give only one of them"),
         ({"placement_timeout": -1}, "placement_timeout must be"),
     ],
 )
@@ -335,12 +344,3 @@ def test_without_ray_the_extra_is_named(monkeypatch):
     monkeypatch.setitem(sys.modules, "ray", None)
     with pytest.raises(ImportError, match=r'pip install ".\[ray\]"'):
         train(small("DQN", torso=list), Actors(Wander, 2), 10)
-
-
-@pytest.mark.parametrize(
-    ("nodes", "processes", "share"),
-    [([(8, 8)], 2, 4), ([(3, 8), (3, 8)], 3, 1), ([(2, 2)], 5, 0.333), ([(1, 4)], 2, 0.5), ([(0, 2)], 2, 1)],
-)
-def test_processes_share_the_free_cpus(nodes, processes, share):
-    assert even_share(nodes, processes) == share
-    assert (room_for(nodes, share) >= processes) == (nodes[0][0] > 0)

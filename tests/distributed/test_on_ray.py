@@ -76,9 +76,10 @@ def test_an_actor_is_killed_in_mid_episode_and_nothing_is_left_running(tmp_path,
 def two_nodes():
     from ray.cluster_utils import Cluster
 
-    cluster = Cluster(initialize_head=True, head_node_args={"num_cpus": 1, "include_dashboard": False})
+    node = {"num_cpus": 1, "num_gpus": 1, "resources": {"licence": 1}}  # Ray only counts GPUs, and needs none.
+    cluster = Cluster(initialize_head=True, head_node_args=node | {"include_dashboard": False})
     try:
-        cluster.add_node(num_cpus=1)
+        cluster.add_node(**node)
         ray.init(address=cluster.address)
         yield cluster
     finally:
@@ -87,7 +88,8 @@ def two_nodes():
 
 
 def test_on_a_cluster_of_two_nodes(two_nodes, tmp_path):
-    nodes, seen = [node["NodeID"] for node in ray.nodes()], set()
+    nodes = [node["NodeID"] for node in ray.nodes()]
+    seen = set()
 
     class Placed(gym.Wrapper):
         """Rewards the number of the node, which so comes back through the reports of episodes."""
@@ -114,13 +116,20 @@ def test_on_a_cluster_of_two_nodes(two_nodes, tmp_path):
     assert seen == {0, 1}
 
     agent = make_agent(0)
-    with Actors(make_env, 2, cpus_per_actor=1, placement_timeout=3) as actors:
+    needs = {"num_gpus": 0.5, "resources": {"licence": 1}, "runtime_env": {"env_vars": {"LEVEL": "2"}}}
+
+    def make_env_on_a_gpu():
+        assert (os.environ["CUDA_VISIBLE_DEVICES"], os.environ["LEVEL"]) == ("0", "2")
+        assert ray.get_runtime_context().get_assigned_resources()["licence"] == 1
+        return make_env()
+
+    with Actors(make_env_on_a_gpu, 2, cpus_per_actor=1, ray_options=needs, placement_timeout=3) as actors:
         history = agent.train(actors, 64, log_every=16, progress=False)
         assert [row["train/return"] > 0.5 for row in history] in ([False, True] * 2, [True, False] * 2)
         assert agent.updates == 2
 
         with pytest.raises(
-            RuntimeError, match=r"no room for 3 actor.*2 CPU\(s\) each, 6 in all.*2 CPU\(s\), 0 are free"
+            RuntimeError, match=r"no room for 3 actor.*CPU: each asks for 2, 6 in all; the cluster has 2, with 0 free"
         ):
             agent.train(Actors(make_env, 3, cpus_per_actor=2, placement_timeout=0), 1)
 

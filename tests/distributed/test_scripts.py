@@ -15,7 +15,8 @@ pytestmark = pytest.mark.filterwarnings("ignore:Training ended without a single 
 
 @pytest.fixture(autouse=True)
 def brief(ray, monkeypatch, tmp_path):
-    train, train_workers = rlphase.Agent.train, rlphase.distributed.train
+    train = rlphase.Agent.train
+    train_workers = rlphase.distributed.train
     monkeypatch.setattr(rlphase.Agent, "train", lambda self, env, steps, **options: train(self, env, 24, **options))
     monkeypatch.setattr(
         rlphase.distributed,
