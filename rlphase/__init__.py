@@ -19,6 +19,7 @@ if TYPE_CHECKING:
     from rlphase.building._audit import audit
     from rlphase.core._agent import Agent
     from rlphase.demonstrations._demonstrations import Demonstrations
+    from rlphase.games._players import Players
     from rlphase.imitation._airl import AIRL, AIRLConfig
     from rlphase.imitation._cloning import clone_behavior
     from rlphase.imitation._gail import GAIL, GAILConfig
@@ -59,6 +60,7 @@ __all__ = [
     "PPOConfig",
     "PhaseContext",
     "Phases",
+    "Players",
     "SACConfig",
     "StopTraining",
     "TD3Config",
@@ -96,6 +98,7 @@ _NAMES_BY_MODULE = {
     "rlphase.building._audit": ("audit",),
     "rlphase.core._agent": ("Agent",),
     "rlphase.demonstrations._demonstrations": ("Demonstrations",),
+    "rlphase.games._players": ("Players",),
     "rlphase.imitation._airl": ("AIRL", "AIRLConfig"),
     "rlphase.imitation._cloning": ("clone_behavior",),
     "rlphase.imitation._gail": ("GAIL", "GAILConfig"),

@@ -52,6 +52,8 @@ def brief(monkeypatch, tmp_path):
 
 @pytest.mark.parametrize("page", WITH_CODE, ids=lambda page: page.name)
 def test_the_code_of_a_page_runs(page):
+    if page.name == "players.md":
+        pytest.importorskip("pettingzoo")
     if "plot_" in TEXT[page]:
         pytest.importorskip("matplotlib")
     exec("\n".join(re.findall(r"```python\n(.*?)```", TEXT[page], re.DOTALL)), {"__name__": "page"})
@@ -61,6 +63,8 @@ def test_the_code_of_a_page_runs(page):
 def test_an_example_runs(command, monkeypatch, capsys):
     if command[0] == "rainbow":
         pytest.importorskip("minatar")
+    if command[0] == "self_play":
+        pytest.importorskip("pettingzoo")
     if command[0] == "atari":
         pytest.importorskip("ale_py")
     monkeypatch.syspath_prepend(ROOT / "examples")

@@ -60,8 +60,11 @@ def controller_for(agent: Any, action_space: Space, *, explore: bool = False, ba
 
 def _is_stock_act(act: Any) -> bool:
     """Whether a method is `Agent.act` itself, which only calls the actor. An override or a decorator may do more."""
-    has_actor = isinstance(getattr(getattr(act, "__self__", None), "actor", None), Actor)
-    return has_actor and act.__module__.startswith("rlphase.") and not hasattr(act, "__wrapped__")
+    if not inspect.ismethod(act) or not isinstance(getattr(act.__self__, "actor", None), Actor):
+        return False
+    # A decorator copies `__module__` from the function that it wraps, but keeps the globals of its own module.
+    modules = act.__module__, getattr(act.__func__, "__globals__", {}).get("__name__", "")
+    return all(module.startswith("rlphase.") for module in modules)
 
 
 class _InOneCall(Controller):

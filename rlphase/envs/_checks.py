@@ -36,6 +36,11 @@ def check_env(
     """Requires a Gymnasium env with an agent's spaces, where they are given. Errors call the env `name`."""
     refuse_old_gym(env)
     if not isinstance(env, gym.Env | gym.vector.VectorEnv):
+        if hasattr(env, "possible_agents"):
+            raise TypeError(
+                f"{name} is a PettingZoo game. Pass `rlphase.Players(make_game)`, with the function that makes it, "
+                "such as `rlphase.Players(tictactoe_v3.env)`."
+            )
         raise TypeError(f"{name} must be a Gymnasium Env or VectorEnv, such as gymnasium.make(...) gives; got {env!r}.")
     prefix = "single_" if hasattr(env, "single_observation_space") else ""
     for kind, expected in (("observation", observation_space), ("action", action_space)):

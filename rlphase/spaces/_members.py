@@ -212,6 +212,11 @@ class Structure:
                 yield Leaf(path, space, self._noun + "".join(f"[{key!r}]" for key in path))
         else:
             refuse_old_gym(space)
+            if hasattr(getattr(space, "__self__", None), "possible_agents"):
+                raise TypeError(
+                    f"A PettingZoo game's {self._noun}_space is a method. Write `env = rlphase.Players(make_game)`, "
+                    "and build the agent from `env.observation_space` and `env.action_space`."
+                )
             title = self._noun.capitalize()
             raise TypeError(
                 f"{title}s must be Box, Discrete, MultiDiscrete or MultiBinary, or a Dict or Tuple of "

@@ -344,3 +344,13 @@ def test_without_ray_the_extra_is_named(monkeypatch):
     monkeypatch.setitem(sys.modules, "ray", None)
     with pytest.raises(ImportError, match=r'pip install ".\[ray\]"'):
         train(small("DQN", torso=list), Actors(Wander, 2), 10)
+
+
+@pytest.mark.filterwarnings("ignore:train_every is")
+@pytest.mark.parametrize("name", ["DQN", "PPO"])
+def test_actors_play_games_of_several_players(ray, name):
+    from tests.games.test_players import Uneven
+
+    agent = small(name, torso=plain, settings={"frame_stack": 2})
+    history = train(agent, Actors(lambda: rlphase.Players(Uneven, games=2), 2, steps_per_message=8), 32)
+    assert agent.updates > 0 and history[-1]["train/return"] == pytest.approx(4, abs=2)  # Half win 14, half lose 6.
