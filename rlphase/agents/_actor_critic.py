@@ -15,6 +15,8 @@ from rlphase.schedules import Rate
 
 _OFFLINE_CLONING_WEIGHT = 0.4
 """One over the alpha of TD3+BC."""
+_STRONGEST_PULL = 0.9 * 2 * _OFFLINE_CLONING_WEIGHT
+"""The critics' pull on an action, for each unit of its distance from the stored one. Cloning pulls a little harder."""
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -89,15 +91,24 @@ class ActorCritic(Agent[ConfigT]):
         phase = self.phases.critic_in_actor_loss
         return phase if actor_phase.fresh_noise else phase.probe()
 
-    def _with_cloning_term(self, losses: tf.Tensor, actions: tf.Tensor, batch: Minibatch) -> tf.Tensor:
-        """Adds to the actor's losses its actions' distance from the stored ones (Fujimoto and Gu, 2021)."""
+    def _with_cloning_term(
+        self, losses_of: Callable[[tf.Tensor], tf.Tensor], actions: tf.Tensor, batch: Minibatch
+    ) -> tf.Tensor:
+        """The actor's losses for its actions, plus their distance from the stored ones (Fujimoto and Gu, 2021)."""
         weight = self.config.cloning_weight
         if weight is None:
             weight = _OFFLINE_CLONING_WEIGHT if batch.offline else 0.0
         if not weight:
-            return losses
-        scale = tf.stop_gradient(tf.reduce_mean(tf.abs(losses))) + 1e-6
-        return losses / scale + self.clock.value(weight) * tf.reduce_mean(tf.square(actions - batch.actions), axis=-1)
+            return losses_of(actions)
+        with tf.GradientTape(watch_accessed_variables=False) as tape:
+            tape.watch(actions)
+            losses = losses_of(actions)
+        slopes = tape.gradient(losses, actions, unconnected_gradients=tf.UnconnectedGradients.ZERO)
+        distances = actions - batch.actions
+        # The paper divides by the size of the values alone. Near 0, that blows up the slopes' errors without bound.
+        least_scale = tf.norm(slopes) * actions.shape[-1] / (_STRONGEST_PULL * tf.norm(distances) + 1e-12)
+        scale = tf.stop_gradient(tf.maximum(tf.reduce_mean(tf.abs(losses)) + 1e-6, least_scale))
+        return losses / scale + self.clock.value(weight) * tf.reduce_mean(tf.square(distances), axis=-1)
 
 
 def _dense_torso() -> Network:

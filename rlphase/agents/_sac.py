@@ -84,9 +84,12 @@ class SoftActorCritic(ActorCritic[SoftConfigT]):
     def _update_actor(self, batch: Minibatch) -> None:
         def loss(batch: Minibatch, phase: PhaseContext) -> tuple[tf.Tensor, dict[str, tf.Tensor]]:
             actions, log_probs = self._policy.sample(batch.forward(self._actor_network, phase=phase), batch.noise[:, 1])
-            values = self._lowest_value(batch.forward, actions, self._critics_phase(phase))
-            losses = self.actor_loss(actions, log_probs, values, batch)
-            return self._with_cloning_term(losses, actions, batch), {"log_probs": log_probs}
+
+            def losses_of(actions: tf.Tensor) -> tf.Tensor:
+                values = self._lowest_value(batch.forward, actions, self._critics_phase(phase))
+                return self.actor_loss(actions, log_probs, values, batch)
+
+            return self._with_cloning_term(losses_of, actions, batch), {"log_probs": log_probs}
 
         update = self._actor_optimizer.update(loss, batch, phase=self.phases.loss)
         entropy = -batch.mean(update.outputs["log_probs"])

@@ -109,8 +109,12 @@ class TD3(ActorCritic[TD3Config]):
     def _update_actor(self, batch: Minibatch) -> None:
         def loss(batch: Minibatch, phase: PhaseContext) -> tf.Tensor:
             actions = tf.tanh(batch.forward(self._actor_network, phase=phase))
-            values = batch.forward(self._critics[0], actions, phase=self._critics_phase(phase))[:, 0]
-            return self._with_cloning_term(self.actor_loss(actions, values, batch), actions, batch)
+
+            def losses_of(actions: tf.Tensor) -> tf.Tensor:
+                values = batch.forward(self._critics[0], actions, phase=self._critics_phase(phase))[:, 0]
+                return self.actor_loss(actions, values, batch)
+
+            return self._with_cloning_term(losses_of, actions, batch)
 
         update = self._actor_optimizer.update(loss, batch, phase=self.phases.loss)
         self.report({"actor_loss": update.metrics["loss"]})

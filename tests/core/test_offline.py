@@ -48,6 +48,15 @@ def test_td3_with_cloning(weight, expected):
     assert bias(agent, "actor") == pytest.approx([expected])
 
 
+def test_values_near_zero_do_not_outweigh_the_data():
+    optimizers = {"actor_optimizer": SGD(1.0), "critic_optimizer": SGD(0.0)}
+    agent = small("TD3", torso=list, settings={"policy_delay": 1}, **optimizers)
+    agent.networks["critic_1"].set_weights([np.array([[0.0], [0], [0], [-2]]), np.array([-1e-3])])
+    agent.train_offline(one_step([0.25], 0.0), 1, progress=False)
+    # Cloning pulls by 0.4 towards the stored action. The critic would pull by 2 / 0.001 the other way.
+    assert bias(agent, "actor") == pytest.approx([0.4 - 0.9 * 0.4])
+
+
 def test_sac_is_held_to_the_data_too():
     agent = small("SAC", torso=list, mode="graph", actor_optimizer=Adam(0.1), settings={"cloning_weight": 100.0})
     agent.train_offline(one_step([0.25], 0.0), 100, progress=False)
