@@ -26,6 +26,7 @@ if TYPE_CHECKING:
     from rlphase.networks import Network, as_network
     from rlphase.optimizers._optimizer import NonFiniteError
     from rlphase.phase import EVAL, EXPLORE, TRAIN, PhaseContext, Phases
+    from rlphase.runs._comparison import compare
     from rlphase.runs._evaluation import evaluate
     from rlphase.runs._plots import plot_learning_curves, plot_return_distribution
     from rlphase.runs._run import StopTraining
@@ -69,6 +70,7 @@ __all__ = [
     "as_network",
     "audit",
     "clone_behavior",
+    "compare",
     "distributed",
     "evaluate",
     "load",
@@ -105,6 +107,7 @@ _NAMES_BY_MODULE = {
     "rlphase.networks": ("Network", "as_network"),
     "rlphase.optimizers._optimizer": ("NonFiniteError",),
     "rlphase.phase": ("EVAL", "EXPLORE", "TRAIN", "PhaseContext", "Phases"),
+    "rlphase.runs._comparison": ("compare",),
     "rlphase.runs._evaluation": ("evaluate",),
     "rlphase.runs._plots": ("plot_learning_curves", "plot_return_distribution"),
     "rlphase.runs._run": ("StopTraining",),

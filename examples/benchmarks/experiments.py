@@ -1,9 +1,12 @@
-"""What scores.py runs. Settings that suit one task live in tuned.py and the examples, never in the library."""
+"""What scores.py runs. Settings that suit one task live in the presets and the examples, never in the library."""
 
 import contextlib
 import dataclasses
 import functools
 import os
+import subprocess
+import sys
+import tomllib
 import types
 from collections.abc import Callable
 from pathlib import Path
@@ -20,13 +23,12 @@ import pqn
 import rainbow
 import recurrent_dqn
 import sac
-import tuned
 
 import rlphase
 from rlphase import TRAIN, Phases
 
 CARTPOLE, ACROBOT, PENDULUM = "CartPole-v1", "Acrobot-v1", "Pendulum-v1"
-MOUNTAIN_CAR, LANDER, HOPPER = "MountainCar-v0", "LunarLander-v3", "Hopper-v5"
+PRESETS = Path(__file__).parents[1] / "presets"
 
 
 @dataclasses.dataclass(frozen=True)
@@ -42,14 +44,34 @@ class Experiment:
     def make_training_env(self):
         return self.make_env(self.env)
 
-    def train(self, seed, **options):
+    def train(self, seed, run_dir, **options):
         agent = self.make_agent(self.make_env(self.env), seed)
         with contextlib.closing(common.several(self.make_training_env, self.envs)) as env:
-            agent.train(env, self.steps, **options)
+            agent.train(env, self.steps, run_dir=run_dir, resume=True, log_every=self.steps // 50, **options)
         return agent
 
     def baselines(self, seed):
         return {}
+
+
+@dataclasses.dataclass(frozen=True)
+class Preset(Experiment):
+    """Trains a file of examples/presets through the command line."""
+
+    file: Path | None = None
+
+    @classmethod
+    def read(cls, name, episodes=50):
+        file = PRESETS / f"{name}.toml"
+        preset = tomllib.loads(file.read_text())
+        seeds = int(str(preset["seeds"]).split("-")[-1]) + 1
+        return cls(None, preset["env"], preset["steps"], preset["envs"], seeds, episodes, file=file)
+
+    def train(self, seed, run_dir):
+        flags = ["--seeds", seed, "--run-dir", run_dir.parent, "--steps", self.steps, "--log-every", self.steps // 50]
+        command = [sys.executable, "-m", "rlphase", "train", self.file, *flags, "--eval-episodes", 0]
+        subprocess.run(list(map(str, command)), check=True, stdout=sys.stderr)
+        return rlphase.load(run_dir)
 
 
 class Imitation(Experiment):
@@ -58,10 +80,10 @@ class Imitation(Experiment):
     def make_training_env(self):
         return gym.wrappers.TransformReward(self.make_env(self.env), lambda _: 0.0)
 
-    def train(self, seed, **options):
+    def train(self, seed, run_dir):
         """Evaluates along the way, since the training env has no return to draw."""
         watched = {"eval_env": self.make_env(self.env), "eval_every": self.steps // 10, "eval_episodes": 3}
-        return super().train(seed, **options, **watched)
+        return super().train(seed, run_dir, **watched)
 
     def baselines(self, seed):
         env = self.make_env(self.env)
@@ -83,31 +105,36 @@ def default(kind):
     return lambda env, seed: kind(env.observation_space, env.action_space, seed=seed)
 
 
+def small_sac(env, seed):
+    torso = functools.partial(rlphase.networks.MLP, (64, 64))
+    config = rlphase.SACConfig(batch_size=128, train_every=8, updates_per_train=4, temperature=0.1)
+    return rlphase.SAC(env.observation_space, env.action_space, torso=torso, config=config, seed=seed)
+
+
 def imitating(make_learner):
     return lambda env, seed: rlphase.GAIL(make_learner(env, seed), demonstrations(env.spec.id, seed))
 
 
 in_train = Phases(act=TRAIN, next_action=TRAIN, target=TRAIN, loss=TRAIN)
 always_training = functools.partial(functional_model.make_agent, phases=in_train)
-long_run = {"seeds": 3, "episodes": 20}
 hidden = {"make_env": recurrent_dqn.make_env, "envs": 8}
 
 EXPERIMENTS = {
     "dqn/CartPole": Experiment(dqn.make_agent, CARTPOLE, 50_000, seeds=10),
-    "dqn/Acrobot": Experiment(tuned.dqn, ACROBOT, 100_000, envs=16),
-    "dqn/MountainCar": Experiment(tuned.dqn, MOUNTAIN_CAR, 120_000, envs=4),
-    "dqn/LunarLander": Experiment(tuned.dqn, LANDER, 100_000, envs=4),
+    "dqn/Acrobot": Preset.read("acrobot_dqn"),
+    "dqn/MountainCar": Preset.read("mountain_car_dqn"),
+    "dqn/LunarLander": Preset.read("lunar_lander_dqn"),
     "categorical/CartPole": Experiment(categorical_dqn.make_agent, CARTPOLE, 50_000, envs=8, seeds=10),
-    "categorical/Acrobot": Experiment(tuned.categorical_dqn, ACROBOT, 100_000, envs=16),
-    "categorical/MountainCar": Experiment(tuned.categorical_dqn, MOUNTAIN_CAR, 60_000, envs=4),
+    "categorical/Acrobot": Preset.read("acrobot_categorical_dqn"),
+    "categorical/MountainCar": Preset.read("mountain_car_categorical_dqn"),
     "dqn-defaults/Acrobot": Experiment(dqn.make_agent, ACROBOT, 100_000),
     "categorical-defaults/Acrobot": Experiment(categorical_dqn.make_agent, ACROBOT, 100_000, envs=8),
     "ppo/CartPole": Experiment(ppo.make_agent, CARTPOLE, 100_000, envs=8),
-    "ppo/Acrobot": Experiment(tuned.ppo, ACROBOT, 500_000, envs=16),
-    "ppo/MountainCar": Experiment(tuned.ppo, MOUNTAIN_CAR, 1_000_000, envs=16),
-    "ppo/LunarLander": Experiment(tuned.ppo, LANDER, 600_000, envs=16),
+    "ppo/Acrobot": Preset.read("acrobot_ppo"),
+    "ppo/MountainCar": Preset.read("mountain_car_ppo"),
+    "ppo/LunarLander": Preset.read("lunar_lander_ppo"),
     "ppo/Pendulum": Experiment(ppo.make_agent, PENDULUM, 200_000, envs=8),
-    "ppo/Hopper": Experiment(tuned.ppo, HOPPER, 1_000_000, envs=8, **long_run),
+    "ppo/Hopper": Preset.read("hopper_ppo", episodes=20),
     "trpo/CartPole": Experiment(default(rlphase.TRPO), CARTPOLE, 100_000, envs=8),
     "trpo/Acrobot": Experiment(default(rlphase.TRPO), ACROBOT, 200_000, envs=16),
     "a2c/CartPole": Experiment(default(a2c.A2C), CARTPOLE, 150_000, envs=16),
@@ -116,8 +143,8 @@ EXPERIMENTS = {
     "td3/Pendulum": Experiment(sac.td3, PENDULUM, 20_000),
     "crossq/Pendulum": Experiment(sac.crossq, PENDULUM, 10_000),
     "droq/Pendulum": Experiment(sac.droq, PENDULUM, 5000),
-    "sac/Hopper": Experiment(tuned.hopper_sac, HOPPER, 200_000, envs=4, **long_run),
-    "sac/HalfCheetah": Experiment(tuned.cheetah_sac, "HalfCheetah-v5", 200_000, envs=4, seeds=1, episodes=10),
+    "sac/Hopper": Preset.read("hopper_sac", episodes=20),
+    "sac/HalfCheetah": Preset.read("half_cheetah_sac", episodes=10),
     "rainbow/Breakout": Experiment(
         rainbow.make_agent, "MinAtar/Breakout-v1", 400_000, envs=8, seeds=3, make_env=rainbow.make_env
     ),
@@ -127,7 +154,7 @@ EXPERIMENTS = {
     "batchnorm/always-train": Experiment(always_training, CARTPOLE, 50_000, envs=8),
     "gail-trpo/Acrobot": Imitation(imitating(default(rlphase.TRPO)), ACROBOT, 100_000, envs=16),
     "gail-dqn/Acrobot": Imitation(imitating(default(rlphase.DQN)), ACROBOT, 50_000, envs=16),
-    "gail-sac/Pendulum": Imitation(imitating(tuned.imitating_sac), PENDULUM, 50_000, envs=8),
+    "gail-sac/Pendulum": Imitation(imitating(small_sac), PENDULUM, 50_000, envs=8),
 }
 
 # Others' scores for the same algorithm, and the steps that they took. docs/results.md names the sources.

@@ -2,7 +2,7 @@
 
     python examples/benchmarks/scores.py 'dqn/*' 'ppo/CartPole'
 
-Results collect in --out, so a second call, or a second process, runs only what is missing. The table covers
+Runs collect in --out, so a second call, or a second process, runs only what is missing. The table covers
 all that is there. The GAIL experiments on files read them from the folder in RLPHASE_IMITATION_DATA.
 All of them need: pip install ".[plot,ray]" box2d "gymnasium[mujoco]" minatar
 """
@@ -23,12 +23,11 @@ from experiments import EXPERIMENTS, PUBLISHED, Imitation
 import rlphase
 
 
-def run(experiment, seed):
-    history, began = [], time.monotonic()
-    options = {"log_every": experiment.steps // 50, "callbacks": [lambda _, row: history.append(row)]}
-    agent, env = experiment.train(seed, progress=False, **options), experiment.make_env(experiment.env)
+def run(experiment, seed, folder):
+    began = time.monotonic()
+    agent, env = experiment.train(seed, folder / f"seed-{seed}"), experiment.make_env(experiment.env)
     score = rlphase.evaluate(agent, env, experiment.episodes, seed=10_000 + seed).mean_return
-    return {"score": score, "seconds": time.monotonic() - began, "history": history, **experiment.baselines(seed)}
+    return {"score": score, "seconds": time.monotonic() - began, **experiment.baselines(seed)}
 
 
 def results(folder):
@@ -64,7 +63,7 @@ def plot(names, out, path):
     for name in names:
         imitation = isinstance(EXPERIMENTS[name], Imitation)
         panel = panels.setdefault((EXPERIMENTS[name].env, "eval/return" if imitation else "train/return"), {})
-        panel[name] = [result["history"] for result in results(out / name).values()]
+        panel[name] = out / name
     rows, columns = -(-len(panels) // 3), min(len(panels), 3)
     figure = Figure(figsize=(max(6.4, 4.2 * columns), 3.4 * rows), layout="constrained")
     for index, ((env, metric), curves) in enumerate(panels.items(), 1):
@@ -90,7 +89,7 @@ def main():
             except FileExistsError:
                 continue
             try:
-                result = run(EXPERIMENTS[name], seed)
+                result = run(EXPERIMENTS[name], seed, path.parent)
             except BaseException:
                 path.unlink()
                 raise

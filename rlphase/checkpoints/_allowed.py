@@ -48,6 +48,10 @@ _CLASSES = {
         "Adam Gradient Evolutionary NaturalGradient Clip DoubleCheck LineSearch MultiStep Plus Subsample"
     ),
     "keras.layers": _LAYERS,
+    "keras.initializers": _names("""
+        Zeros Ones Constant Identity IdentityInitializer Orthogonal OrthogonalInitializer RandomNormal RandomUniform
+        TruncatedNormal VarianceScaling GlorotNormal GlorotUniform HeNormal HeUniform LecunNormal LecunUniform
+    """),
     "keras.regularizers": _names("L1 L2 L1L2 OrthogonalRegularizer"),
     "keras.constraints": _names("MaxNorm MinMaxNorm NonNeg UnitNorm"),
     "keras.optimizers": _names("SGD RMSprop Adam AdamW Adamax Nadam Adadelta Adagrad Adafactor Ftrl Lion Lamb"),
@@ -88,6 +92,7 @@ _HOMES = {
     "rlphase.optimizers": optimizers,
     "keras.layers": keras.layers,
     "keras.activations": keras.activations,
+    "keras.initializers": keras.initializers,
     "keras.regularizers": keras.regularizers,
     "keras.constraints": keras.constraints,
     "keras.optimizers": keras.optimizers,
@@ -115,6 +120,11 @@ def name_of_class(kind: type) -> str | None:
 def name_of_function(function: Any) -> str | None:
     listed = ((home, name) for home, names in _FUNCTIONS.items() for name in names)
     return next((f"{home}.{name}" for home, name in listed if _member(home, name) is function), None)
+
+
+def class_names() -> list[str]:
+    """The name that a file has for each listed class."""
+    return [f"{home}.{name}" for home, names in _CLASSES.items() for name in names]
 
 
 def find_class(name: str) -> Any:

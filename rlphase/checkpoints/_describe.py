@@ -32,7 +32,7 @@ _BY_OTHER_MEANS = ("batch_input_shape", "query_shape", "key_shape", "value_shape
 """Keras 2 puts these input shapes in a config. The first call gives them again."""
 
 
-def describe(value: Any, *, sequential_inputs: bool = True) -> _format.Description:
+def describe(value: Any, *, sequential_inputs: bool = True, initializers: bool = False) -> _format.Description:
     """Plain data for a number, a nest, a space, phases, a schedule, an optimizer, a layer, a model or a list of layers.
 
     It holds only JSON's types and arrays. docs/formats.md specifies it. Describe a config setting by setting.
@@ -40,11 +40,12 @@ def describe(value: Any, *, sequential_inputs: bool = True) -> _format.Descripti
     Args:
         value: what to describe.
         sequential_inputs: whether to keep the input shape of a Sequential model, which may come from its first call.
+        initializers: whether to keep those of layers, which matter only where no saved weights follow.
 
     Raises:
         Undescribable: if the value holds a class or function that `_allowed` does not list.
     """
-    return _Describer(sequential_inputs).describe(value)
+    return _Describer(sequential_inputs, initializers).describe(value)
 
 
 class Undescribable(Exception):
@@ -67,7 +68,8 @@ def entry(kind: str, /, **arguments: _format.Description) -> _format.Entry:
 class _Describer:
     """Describes one value. A layer or a symbolic tensor that occurs again in it goes by its number."""
 
-    def __init__(self, sequential_inputs: bool) -> None:
+    def __init__(self, sequential_inputs: bool, initializers: bool) -> None:
+        self._initializers = initializers
         self._sequential_inputs = sequential_inputs
         self._layers: dict[int, int] = {}
         self._tensors: dict[int, int] = {}
@@ -110,7 +112,9 @@ class _Describer:
         elif is_functional(layer):
             described = self._functional(layer)
         elif (name := name_of_class(type(layer))) is not None:
-            described = self._object(name, _whole_arguments(layer))
+            described = self._object(
+                name, _whole_arguments(layer) | (_chosen_initializers(layer) if self._initializers else {})
+            )
         else:
             raise Undescribable(type(layer).__name__)
         self._layers[id(layer)] = len(self._layers)
@@ -184,6 +188,18 @@ def _whole_arguments(layer: Any) -> dict[str, Any]:
             raise Undescribable(f"partly frozen {kind}")
         arguments["trainable"] = True
     return _without_defaults(type(layer), arguments | {"name": _chosen_name(layer)})
+
+
+def _chosen_initializers(layer: Any) -> dict[str, Any]:
+    """A layer's initializers, but for those that are its constructor's defaults, such as "glorot_uniform"."""
+    kind: Any = type(layer)
+    chosen = {}
+    for name, default in constructor_defaults(kind).items():
+        if name.endswith("initializer") and (initializer := getattr(layer, name, None)) is not None:
+            is_usual_kind = type(initializer).__name__.lower().endswith(str(default).replace("_", ""))
+            if not is_usual_kind or _arguments(initializer):
+                chosen[name] = initializer
+    return chosen
 
 
 def _arguments(value: Any) -> dict[str, Any]:

@@ -62,7 +62,7 @@ def read(path: _archive.PathLike) -> _format.Checkpoint:
     return checkpoint
 
 
-def recipe_of(registry: Registry, memory: bool) -> _format.Recipe:
+def recipe_of(registry: Registry, memory: bool, *, initializers: bool = False) -> _format.Recipe:
     """The call that built an agent, for `load`. It never fails: what cannot be described is noted as unknown."""
     construction = registry.construction
     is_stock = construction.agent_class.__module__.startswith("rlphase.")
@@ -75,7 +75,7 @@ def recipe_of(registry: Registry, memory: bool) -> _format.Recipe:
     named |= {name: each for name, each in registry.retuned().items() if name in parameters and not named.get(name)}
 
     def argument(value: Any) -> _format.Description:
-        return _argument(value, registry, memory)
+        return _argument(value, registry, memory, initializers)
 
     return {
         "agent": construction.agent_class.__name__,
@@ -110,7 +110,7 @@ def _or_unknown(describer: Callable[[Any], _format.Description], value: Any) -> 
         return entry("unknown", what=type(value).__name__)
 
 
-def _argument(value: Any, registry: Registry, memory: bool) -> _format.Description:
+def _argument(value: Any, registry: Registry, memory: bool, initializers: bool) -> _format.Description:
     """`describe`, and the kinds that can only be a whole argument of an agent."""
     is_learner = getattr(value, "registry", None) is registry.learner
     if is_learner and registry.learner is not None:
@@ -122,13 +122,15 @@ def _argument(value: Any, registry: Registry, memory: bool) -> _format.Descripti
         names = [field.name for field in dataclasses.fields(value) if field.init]
         return entry("config", **{name: described(getattr(value, name)) for name in names})
     made = [registry.networks[name] for name, factory in registry.factories.items() if factory is value]
-    return _factory(made) if made and value is not None else describe(value)
+    return _factory(made, initializers) if made and value is not None else describe(value)
 
 
-def _factory(networks: list[Any]) -> _format.Entry:
+def _factory(networks: list[Any], initializers: bool) -> _format.Entry:
     """Describes a factory by the networks that it made. Calling it once more could be slow, or have effects."""
     for sequential_inputs in (True, False):
-        first, *others = (describe(each, sequential_inputs=sequential_inputs) for each in networks)
+        first, *others = (
+            describe(each, sequential_inputs=sequential_inputs, initializers=initializers) for each in networks
+        )
         if all(other == first for other in others):
             return entry("factory", makes=first)
     raise Undescribable("factory that makes different networks")

@@ -10,7 +10,7 @@ import numpy as np
 from rlphase._checks import import_extra
 from rlphase._storage._archive import as_path
 from rlphase.phase import EVAL
-from rlphase.runs._folder import metrics_path
+from rlphase.runs._folder import metrics_path, runs_in
 from rlphase.runs._logs import read_metrics, unit_of
 
 
@@ -26,14 +26,26 @@ def _is_path(value: Any) -> bool:
     return isinstance(value, str | os.PathLike)
 
 
-def _history(run: Any) -> Sequence[Mapping[str, Any]]:
+def runs_of(group: Any) -> Sequence[Any]:
+    """The runs of a group, which is one run, a list of runs, or a folder with runs below it."""
+    if not _is_path(group):
+        if len(group) == 0 or isinstance(group[0], Mapping):  # It is one history.
+            return [group]
+        return [run for each in group for run in (runs_of(each) if _is_path(each) else [each])]
+    path = as_path(group)
+    if not (runs := [path] if path.is_file() else runs_in(path)):
+        raise FileNotFoundError(f"There is no run in {str(group)!r}, nor in a folder below it.")
+    return runs
+
+
+def history_of(run: Any) -> Sequence[Mapping[str, Any]]:
     if not _is_path(run):
         return run
     path = as_path(run)
     return read_metrics(metrics_path(path) if path.is_dir() else path)
 
 
-def _curve(history: Sequence[Mapping[str, Any]], metric: str) -> np.ndarray:
+def curve_of(history: Sequence[Mapping[str, Any]], metric: str) -> np.ndarray:
     """`[2, points]`: the steps or updates at which a metric has a value, and those values."""
     points = [(row[unit_of(row)], row.get(metric, math.nan)) for row in history]
     points = [(steps, value) for steps, value in points if not isinstance(value, str) and not math.isnan(value)]
@@ -47,8 +59,8 @@ def plot_learning_curves(runs: Any, *, metric: str = "train/return", ax: Any = N
     """Draws a metric against steps, and returns the Matplotlib figure.
 
     Args:
-        runs: a run, which is a `run_dir` or a history; a list of runs, one for each seed; or a dict from
-            labels to either. Seeds are drawn as their median, in a band from the lowest to the highest.
+        runs: a run, which is a `run_dir` or a history; a list of runs, or a folder of them, one for each seed;
+            or a dict from labels to either. Seeds are drawn as their median, in a band from the lowest to the highest.
         metric: a key of the history.
         ax: Matplotlib axes to draw on.
     """
@@ -57,9 +69,8 @@ def plot_learning_curves(runs: Any, *, metric: str = "train/return", ax: Any = N
     lines = []
     unit = "steps"
     for group in groups.values():
-        seeds: Sequence[Any] = [group] if _is_path(group) or not group or isinstance(group[0], Mapping) else group
-        histories = list(map(_history, seeds))
-        curves = [_curve(history, metric) for history in histories]
+        histories = list(map(history_of, runs_of(group)))
+        curves = [curve_of(history, metric) for history in histories]
         unit = unit_of(histories[0][0])
         steps = np.unique(np.concatenate([curve[0] for curve in curves]))
         values = np.array([np.interp(steps, curve[0], curve[1], left=np.nan, right=np.nan) for curve in curves])

@@ -34,10 +34,36 @@ def _short(value: float | str) -> str:
     return value[:40] if isinstance(value, str) else f"{value:.4g}"
 
 
-class Progress:
-    """Writes to standard error, which leaves standard output to the user's script."""
+def new_bars() -> progress.Progress:
+    """A display with a bar for each of its tasks."""
+    return progress.Progress(
+        progress.TextColumn("{task.description}", style="bold", markup=False),
+        progress.BarColumn(bar_width=20),
+        progress.TextColumn("{task.fields[status]}", markup=False, table_column=Column(ratio=1)),
+        console=Console(stderr=True),
+        redirect_stdout=sys.stdout.isatty(),
+        refresh_per_second=4,
+        expand=True,
+    )
 
-    def __init__(self, name: str, start: int, end: int, *, shown: bool, unit: str = "steps") -> None:
+
+class Progress:
+    """Writes to standard error, which leaves standard output to the user's script.
+
+    Args:
+        bars: a display that it shares with other runs, in place of one of its own.
+    """
+
+    def __init__(
+        self,
+        name: str,
+        start: int,
+        end: int,
+        *,
+        shown: bool,
+        unit: str = "steps",
+        bars: progress.Progress | None = None,
+    ) -> None:
         self._name = name
         self._start = start
         self._end = end
@@ -48,20 +74,15 @@ class Progress:
         self._own_keys: dict[str, None] = {}
         self._bar = None
         if shown and sys.stderr.isatty():
-            self._bar = progress.Progress(
-                progress.TextColumn("{task.description}", style="bold", markup=False),
-                progress.BarColumn(bar_width=20),
-                progress.TextColumn("{task.fields[status]}", markup=False, table_column=Column(ratio=1)),
-                console=Console(stderr=True),
-                redirect_stdout=sys.stdout.isatty(),
-                refresh_per_second=4,
-                expand=True,
-            )
+            self._bar = bars or new_bars()
             self._task = self._bar.add_task(name, total=end - start, status="compiling")
             self._bar.start()
 
+    def _speed(self, steps: int) -> float:
+        return (steps - self._start) / max(time.monotonic() - self._began, 1e-9)
+
     def _status(self, steps: int) -> str:
-        speed = (steps - self._start) / max(time.monotonic() - self._began, 1e-9)
+        speed = self._speed(steps)
         left = datetime.timedelta(seconds=round(max(self._end - steps, 0) / speed)) if speed else "?"
         own = [printable(f"{key} {_short(self._latest[key])}") for key in self._own_keys if key in self._latest]
         figures = [*self._figures(_SHOWN), *own, *self._figures(_DETAILS)]
@@ -88,3 +109,10 @@ class Progress:
     def close(self) -> None:
         if self._bar is not None:
             self._bar.stop()
+
+
+class RelayedProgress(Progress):
+    """The progress of a run in another process, of which only the log points are known."""
+
+    def _speed(self, steps: int) -> float:
+        return self._latest.get("steps_per_second", 0.0)

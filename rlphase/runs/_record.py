@@ -37,7 +37,7 @@ def record_of(agent: "Agent[Any]", env: Any = None) -> Record:
     record = {
         **registry.all_settings(),
         **_about_env(env),
-        "recipe": _without_spaces(recipe_of(registry, memory=False)),
+        "recipe": _without_spaces(recipe_of(registry, memory=False, initializers=True)),
         "defaults": registry.defaults.version,
         "optimizer_settings": {name: described(each) for name, each in registry.all_optimizers().items()},
         "start_checksum": _checksum_of(agent),
