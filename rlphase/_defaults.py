@@ -8,9 +8,11 @@ import contextvars
 from collections.abc import Iterator, Mapping
 from typing import Any, Self
 
-LATEST = 2
+LATEST = 3
 """Version 2 changed what counts as an image and its torso, the padding of stacked discrete observations,
-and the scale of actions that are bounded on one side."""
+and the scale of actions that are bounded on one side. Version 3 has default torsos standardise their inputs."""
+UNLESS_STATED = 2
+"""The version of a checkpoint that states none, because none mattered when it was written."""
 
 _in_force = contextvars.ContextVar[tuple[int, Mapping[str, Any]]]("defaults")
 
@@ -20,20 +22,28 @@ class Defaults:
 
     Attributes:
         version: the version of the defaults.
-        mattered: whether another version would have built the agent in another way.
         forms: by name, the form in which each network takes its inputs, as `Form.as_data` gives it.
         saved_forms: the forms in the checkpoint that the agent is built for. They spare the search.
     """
 
     def __init__(self) -> None:
         self.version, self.saved_forms = _in_force.get((LATEST, {}))
-        self.mattered = False
+        self._asked: set[int] = set()
         self.forms: dict[str, Any] = {}
 
     def at_least(self, version: int) -> bool:
         """Compares the version. Ask only where the answer changes what is stored, or what it means."""
-        self.mattered = True
+        self._asked.add(version)
         return self.version >= version
+
+    @property
+    def mattered(self) -> bool:
+        """Whether some other version would have built the agent in another way."""
+        return bool(self._asked)
+
+    def differ_from(self, version: int) -> bool:
+        """Whether that version would have built the agent in another way."""
+        return any((version >= asked) != (self.version >= asked) for asked in self._asked)
 
 
 @contextlib.contextmanager

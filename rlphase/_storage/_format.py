@@ -86,7 +86,7 @@ class Architecture(TypedDict):
 class Checkpoint(TypedDict):
     identity: dict[str, Any]
     defaults: list[Annotated[int, range(1, 2**31)] | None]
-    """The version of the defaults that built the agent, and then its learner; None if 1 and 2 build the same."""
+    """The version of the defaults that built the agent, and then its learner; None if all versions build the same."""
     forms: list[dict[str, Form]]
     """By network, for the agent and then for its learner. The form of a network that is absent is searched for."""
     architecture: Architecture | None
@@ -116,14 +116,26 @@ class Moments(TypedDict):
     squares: np.ndarray
 
 
+class RobustMoments(Moments):
+    varies: np.ndarray
+    waiting: np.ndarray
+    """The latest values, which are not in the sums yet."""
+
+
+class ReturnMoments(Moments):
+    largest: list[float]
+    peak: float
+
+
 class Preprocessor(TypedDict):
     masked: bool
-    moments: list[Moments]
+    moments: list[RobustMoments]
+    published: Count
     frozen: bool
 
 
 class BoundedScale(TypedDict):
-    return_moments: Moments
+    return_moments: ReturnMoments
     returns: list[tuple[EnvId, float]]
     largest_value: float
     episodes: list[tuple[EnvId, float, float]]
@@ -154,7 +166,7 @@ RING_COLUMNS = ("action", "reward", "acted", "terminated", "drawable", "next", "
 
 
 class RolloutBuffer(TypedDict):
-    return_moments: Moments
+    return_moments: ReturnMoments
 
 
 class Waiting(TypedDict):

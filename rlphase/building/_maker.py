@@ -16,6 +16,7 @@ from rlphase.building._form_search import Built, batch_shape, build_on, find_for
 from rlphase.inputs._input_forms import Examples, Form
 from rlphase.inputs._preprocessor import Preprocessor
 from rlphase.networks import Network, _scope
+from rlphase.networks._adapters import preceded_by
 from rlphase.networks._hidden import adopt_constants, constant_weights, has_hidden_layers
 from rlphase.phase import EVAL, TRAIN
 from rlphase.spaces._images import other_reading
@@ -33,6 +34,8 @@ class _Plan(NamedTuple):
     factory: Factory
     head: Factory | None
     examples: Examples
+    beside: str | None
+    standardizes: bool
 
 
 class Builder:
@@ -129,7 +132,11 @@ class NetworkMaker:
         if torso is not None:
             check_factory("torso", torso)
         examples = self._preprocessor.examples(beside)
-        plan = _Plan(name, torso or self._default_torso(name, examples, dense), head, examples)
+        factory = torso or self._default_torso(name, examples, dense)
+        normalizer = self._preprocessor.normalizer
+        has_raw_boxes = bool(normalizer.moments) and not normalizer.enabled
+        standardizes = torso is None and has_raw_boxes and self._defaults.at_least(3)
+        plan = _Plan(name, factory, head, examples, beside, standardizes)
 
         # A factory that serves two networks in the same way, such as twin critics, is searched and audited once.
         use = (torso or dense, beside)
@@ -141,10 +148,20 @@ class NetworkMaker:
         check_pixel_ranges(built.network, built.inputs, self._preprocessor.observations)
 
         self._audited.append((use, built.form))
-        self._plans[built.network] = plan
-        self._preprocessor.forms[built.network] = built.form
+        network = self._connected(built, plan)
+        self._plans[network] = plan
         self._defaults.forms[name] = built.form.as_data()
-        return built.network
+        return network
+
+    def _connected(self, built: Built, plan: _Plan) -> Network:
+        """Tells the preprocessor what a network takes, after giving a default torso the layer that standardises."""
+        network = built.network
+        if plan.standardizes:
+            network = preceded_by(self._preprocessor.standardizer(built.form, plan.beside), network)
+            network(built.inputs, phase=EVAL)
+            self._preprocessor.standardizing.add(network)
+        self._preprocessor.forms[network] = built.form
+        return network
 
     def _default_torso(self, name: str, examples: Examples, dense: Factory) -> Factory:
         if self._defaults.version >= 2:
@@ -160,10 +177,9 @@ class NetworkMaker:
             raise ValueError(f"The source of {name!r} must be a network that `add_network` gave.")
         plan = self._plans[source]
         form = self._preprocessor.forms[source]
-        target = self._builder.build(plan._replace(name=name), form, audited=True).network
+        target = self._connected(self._builder.build(plan._replace(name=name), form, audited=True), plan)
         copy_weights(source, target)
         self.sources[target] = source
-        self._preprocessor.forms[target] = form
         if plan.name in self.default_torsos:
             self.default_torsos.append(name)
         return target

@@ -17,7 +17,6 @@ from rlphase.checkpoints import _file
 from rlphase.checkpoints._rebuild import SizeLimit, rebuild
 from rlphase.demonstrations._demonstrations import Kept, LeftOut
 
-_DEFAULTS_UNLESS_STATED = 2
 _SIZES_IN_CONFIG = {"replay_capacity": 0.01} | dict.fromkeys(
     ("n_step", "batch_size", "sequence_length", "burn_in", "atoms"), 1
 )
@@ -153,7 +152,7 @@ class _Call:
             frame_size = spaces.flatdim(arguments["observation_space"])
             self._limit.check("a stack of frames", frame_size * (arguments["config"].frame_stack - 1))
         with (
-            _defaults.as_of(versions[0] or _DEFAULTS_UNLESS_STATED, forms[0]),
+            _defaults.as_of(versions[0] or _defaults.UNLESS_STATED, forms[0]),
             under_policy(self._recipe["dtype_policy"]),
         ):
             return self._class(*positional, **arguments)

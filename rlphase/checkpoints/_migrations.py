@@ -27,11 +27,30 @@ def _from_2_to_3(content: dict[str, Any]) -> dict[str, Any]:
     # Format 2 has no forms, so they are searched for. But the defaults of version 1 knew only the default form.
     default_forms = {name.removeprefix(LEARNERS): Form().as_data() for name in content["variables"]}
     content["forms"] = [default_forms if version == 1 else {} for version in content["defaults"]]
+    for prefix in ("", LEARNERS):
+        _add_screening(content, prefix)
     if content["architecture"] is not None:
         networks = content["architecture"]["layers"]
         for name, layers in networks.items():
             networks[name] = [entry for layer in layers for entry in _layer_entries(layer)]
     return content
+
+
+def _add_screening(content: dict[str, Any], prefix: str) -> None:
+    """Format 2 keeps nothing to tell outliers by, and publishes each mean as one float32."""
+    variables = content["variables"].get(prefix + "normalizer", [])
+    variables[:] = [np.concatenate([each, np.zeros_like(each[:1])]) for each in variables]
+    if (preprocessor := content["parts"].get(prefix + "preprocessor")) is not None:
+        preprocessor["published"] = 0
+        for moments in preprocessor["moments"]:
+            moments["varies"] = np.asarray(moments["squares"] > 0)
+            moments["waiting"] = np.zeros((0, *moments["squares"].shape))
+    buffer = content["parts"].get(prefix + "buffer")
+    if isinstance(buffer, dict) and (moments := buffer.get("return_moments")) is not None:
+        # No reward so far can have been much larger than the returns.
+        size = float(np.sqrt(moments["squares"] / max(moments["count"], 1)) + np.abs(moments["origin"]))
+        moments["largest"] = [size] * min(moments["count"], 32) if size else []
+        moments["peak"] = 0.0
 
 
 def _layer_entries(layer: dict[str, Any]) -> list[_format.Layer]:
@@ -90,9 +109,11 @@ def _parts_of_gail(parts: dict[str, Any]) -> dict[str, Any]:
 def _shared_parts(parts: dict[str, Any], normalizer: list[dict[str, Any]]) -> dict[str, Any]:
     agent = parts["agent"]
     return {
-        "preprocessor": _format.Preprocessor(
-            masked=parts["policy"]["masked"], moments=list(map(_moments, normalizer)), frozen=False
-        ),
+        "preprocessor": {
+            "masked": parts["policy"]["masked"],
+            "moments": list(map(_moments, normalizer)),
+            "frozen": False,
+        },
         "randomness": _format.Randomness(
             seed=agent["seed"], training=parts["generator"], acting=parts["act generator"]
         ),
@@ -106,10 +127,10 @@ def _parts_of_a_learner(parts: dict[str, Any]) -> dict[str, Any]:
     return {"clock": clock, "buffer": _buffer(parts), "rehearsal": None}
 
 
-def _buffer(parts: dict[str, Any]) -> _format.ReplayBuffer | _format.RolloutBuffer:
+def _buffer(parts: dict[str, Any]) -> dict[str, Any]:
     if "due" in parts:
-        return _format.ReplayBuffer(updates_due=parts["due"]["owed"])
-    return _format.RolloutBuffer(return_moments=_moments(parts["reward normalizer"]))
+        return {"updates_due": parts["due"]["owed"]}
+    return {"return_moments": _moments(parts["reward normalizer"])}
 
 
 def _moments(moments: dict[str, Any]) -> _format.Moments:

@@ -67,12 +67,13 @@ def _built_as_saved(agents: Sequence[Any], checkpoint: _format.Checkpoint) -> It
         rebuilding = False  # A new learner needs a new imitator around it.
         for agent, version, forms in reversed(list(zip(agents, checkpoint["defaults"], checkpoint["forms"]))):
             own = agent.registry.defaults
-            rebuilding |= own.mattered and version not in (None, own.version)
+            version = version or _defaults.UNLESS_STATED
+            rebuilding |= own.differ_from(version)
             rebuilding |= same_kind and any(forms.get(name, form) != form for name, form in own.forms.items())
             if rebuilding:
                 call = construction_of(agent)
                 kwargs = {key: _unattached(value) for key, value in call.kwargs.items()}
-                with _defaults.as_of(version or own.version, forms), under_policy(call.dtype_policy):
+                with _defaults.as_of(version, forms), under_policy(call.dtype_policy):
                     type(agent).__init__(agent, *map(_unattached, call.args), **kwargs)
         yield
     except BaseException:

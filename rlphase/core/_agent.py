@@ -550,6 +550,7 @@ class Agent(Generic[ConfigT]):
         check_env(env, self.observation_space, self.action_space)
         self.buffer.expect_envs(env_count(env))
         self.buffer.read_env(env)
+        self.actor.preprocessor.normalizer.begin()
 
     def _collector(self, env: Env, options: Options) -> Feeder:
         def make() -> Feeder:
@@ -653,13 +654,13 @@ class Agent(Generic[ConfigT]):
 
     def _run_due(self, source: Buffer, generator: np.random.Generator) -> list[Total]:
         normalizer = self._preprocessor.normalizer
-        if not source.on_policy:
-            normalizer.publish()
+        if not source.on_policy or normalizer.gives_zeros:
+            normalizer.publish_if_due()
         totals = []
         while source.updates_due:
             totals += self._updater.run(source.sample(generator, self.steps), self.seed)
         if source.on_policy:  # Only now: a rollout is learned from under the statistics that it was played with.
-            normalizer.publish()
+            normalizer.publish_if_due()
         return totals
 
     @answering_habits

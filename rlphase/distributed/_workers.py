@@ -29,7 +29,7 @@ from rlphase.distributed._cluster import connected
 from rlphase.distributed._processes import Future, GroupSettings, Processes, checked_ray_options, serialized, started
 from rlphase.distributed._replicas import reseed
 from rlphase.envs._transitions import Transitions
-from rlphase.inputs._normalizer import Moments
+from rlphase.inputs._moments import RobustMoments
 from rlphase.networks._scope import keeps_statistics
 from rlphase.optimizers._global import blend
 from rlphase.optimizers._optimizer import MOST_SKIPS_IN_A_ROW, NonFiniteError, count_skipped
@@ -112,7 +112,7 @@ class SharedState(NamedTuple):
     """
 
     weights: list[np.ndarray]
-    moments: list[_format.Moments]
+    moments: list[_format.RobustMoments]
     steps: int
 
 
@@ -127,7 +127,7 @@ class WorkerResult(NamedTuple):
     """
 
     weights: list[np.ndarray]
-    moments: list[_format.Moments]
+    moments: list[_format.RobustMoments]
     steps: int
     updates: int
     skipped: dict[str, int]
@@ -218,7 +218,7 @@ class Worker:
         self._is_new = False
         agent = self._agent
         preprocessor = agent.actor.preprocessor
-        new_moments = {leaf: Moments(old.mean.shape) for leaf, old in preprocessor.normalizer.moments.items()}
+        new_moments = {leaf: RobustMoments(old.shape) for leaf, old in preprocessor.normalizer.moments.items()}
         updates_before = agent.updates
         skipped_before = self._skipped()
         end = shared.steps + most_steps

@@ -7,6 +7,7 @@ import copy
 import itertools
 import math
 import re
+import warnings
 from collections.abc import Iterable, Sequence
 from typing import Any
 
@@ -49,6 +50,7 @@ class Signature:
         self._actions = actor.preprocessor.actions
         self._observation_names = _names("observation", self._observations.leaves)
         self._action_names = _names("action", self._actions.structure.leaves, taken=[MASK])
+        self._working_dtypes = _working_dtypes(actor, for_litert=for_litert)
         start = actor.flat_state(None, 1)
         self._inner_dtypes, outer_dtypes = self._state_dtypes(start)
         self._start = [leaf.astype(dtype.as_numpy_dtype) for leaf, dtype in zip(start, outer_dtypes)]
@@ -64,17 +66,14 @@ class Signature:
     def _state_dtypes(self, state: list[np.ndarray]) -> tuple[list[tf.DType], list[tf.DType]]:
         """The dtypes of the flat state as the actor gets it, and as the caller does. Stacked frames come last."""
         stacked = self._actor.preprocessor.frame_stack > 1
-        frames = list(map(_working_dtype, self._observations.spaces)) if stacked else []
+        frames = self._working_dtypes if stacked else []
         own = [tf.as_dtype(leaf.dtype) for leaf in state[: len(state) - len(frames)]]
         outer = [tf.float32 if dtype in (tf.float16, tf.bfloat16) else dtype for dtype in own]
         return own + frames, outer + frames
 
     def _step(self, *tensors: tf.Tensor) -> dict[str, tf.Tensor]:
         given = {spec.name: tensor for spec, tensor in zip(self.inputs, tensors)}
-        leaves = [
-            self._to_working_dtype(given[name], space)
-            for name, space in zip(self._observation_names, self._observations.spaces)
-        ]
+        leaves = [self._cast(given[name], dtype) for name, dtype in zip(self._observation_names, self._working_dtypes)]
         state = [
             tf.cast(_restarted(given[f"state_{index}"], start, given[_EPISODE_START]), dtype)
             for index, (start, dtype) in enumerate(zip(self._start, self._inner_dtypes))
@@ -90,8 +89,7 @@ class Signature:
             outputs[f"next_state_{index}"] = tf.cast(leaf, start.dtype)
         return outputs
 
-    def _to_working_dtype(self, leaf: tf.Tensor, space: Any) -> tf.Tensor:
-        dtype = _working_dtype(space)
+    def _cast(self, leaf: tf.Tensor, dtype: tf.DType) -> tf.Tensor:
         if not self._for_litert or leaf.dtype != tf.uint64:
             return tf.cast(leaf, dtype)
         signed = tf.cast(tf.bitcast(leaf, tf.int64), dtype)
@@ -108,9 +106,20 @@ def _names(prefix: str, leaves: Sequence[Leaf], taken: Iterable[str] = ()) -> li
     return names
 
 
-def _working_dtype(space: Any) -> tf.DType:
-    """The dtype that a leaf of the observation is cast to on its way to the network."""
-    return tf.int64 if isinstance(space, spaces.Discrete | spaces.MultiDiscrete) else tf.float32
+def _working_dtypes(actor: Actor, *, for_litert: bool) -> list[tf.DType]:
+    """The dtype that each leaf is cast to on its way to the network: float64 only where float32 would blur it."""
+    dtypes = []
+    for index, leaf in enumerate(actor.preprocessor.observations.leaves):
+        is_wide = actor.preprocessor.normalizer.needs_float64(index)
+        if is_wide and for_litert:
+            warnings.warn(
+                f"LiteRT computes in float32, which blurs the {leaf.name}: a feature varies little around a large "
+                'offset. Subtract the offset in the env, or export with format="onnx" or "saved_model".',
+                stacklevel=6,
+            )
+        is_discrete = isinstance(leaf.space, spaces.Discrete | spaces.MultiDiscrete)
+        dtypes.append(tf.int64 if is_discrete else tf.float64 if is_wide and not for_litert else tf.float32)
+    return dtypes
 
 
 def _restarted(state: tf.Tensor, start: np.ndarray, episode_start: tf.Tensor) -> tf.Tensor:

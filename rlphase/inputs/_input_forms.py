@@ -46,7 +46,9 @@ class Form:
         if actions is not None and ACTION in self.ids:
             second = tf.reshape(_ids_of(second, actions.sizes), [-1, *self.ids[ACTION]])
         if self.keys is None:
-            return tf.concat([features, second], axis=1) if _are_vectors(features, second) else (features, second)
+            if _are_vectors(features, second):
+                return tf.concat([features, tf.cast(second, features.dtype)], axis=1)
+            return features, second
         first_key, second_key = self.keys
         if first_key is None:
             return {**features, second_key: second}

@@ -1,5 +1,6 @@
-"""Running statistics of observations."""
+"""The running statistics of observations, and the variables through which networks see them."""
 
+import math
 from collections.abc import Iterable
 
 import numpy as np
@@ -8,84 +9,88 @@ from gymnasium import spaces
 
 from rlphase._defaults import Defaults
 from rlphase._storage import _format
+from rlphase._storage._schema import mismatch
+from rlphase.inputs._moments import RobustMoments
+from rlphase.networks._standardize import Standardize, as_statistics, identity, standardized
 from rlphase.spaces import Leaves, Observations
 
-_CLIP = 10.0
-
-
-class Moments:
-    """A running mean and standard deviation, which do not depend on how the values are cut into batches.
-
-    It sums the distances from the first value, one value after the other.
-    """
-
-    def __init__(self, shape: tuple[int, ...]) -> None:
-        self.count = 0
-        self._origin, self._sums, self._squares = np.zeros(shape), np.zeros(shape), np.zeros(shape)
-
-    def add(self, values: np.ndarray) -> None:
-        if not self.count:
-            self._origin = np.array(values[0], np.float64)
-        distances = np.subtract(values, self._origin, dtype=np.float64)
-        squares = np.square(distances)
-        distances[0] += self._sums
-        squares[0] += self._squares
-        self._sums, self._squares = distances.cumsum(axis=0)[-1], squares.cumsum(axis=0)[-1]
-        self.count += len(values)
-
-    def merge(self, other: _format.Moments) -> None:
-        if not self.count:
-            self._origin = np.array(other["origin"])
-        shift = other["origin"] - self._origin
-        self._squares = self._squares + other["squares"] + shift * (2 * other["sums"] + other["count"] * shift)
-        self._sums = self._sums + other["sums"] + other["count"] * shift
-        self.count += other["count"]
-
-    @property
-    def mean(self) -> np.ndarray:
-        return self._origin + self._sums / max(self.count, 1)
-
-    @property
-    def deviation(self) -> np.ndarray:
-        count = max(self.count, 1)
-        return np.sqrt(np.maximum(self._squares / count - np.square(self._sums / count), 0.0))
-
-    def snapshot(self) -> _format.Moments:
-        origin, sums, squares = map(np.asarray, (self._origin, self._sums, self._squares))
-        return {"count": self.count, "origin": origin, "sums": sums, "squares": squares}
-
-    def load(self, snapshot: _format.Moments) -> None:
-        self.count, self._origin = snapshot["count"], np.array(snapshot["origin"])
-        self._sums, self._squares = np.array(snapshot["sums"]), np.array(snapshot["squares"])
+_GROWTH = 1 / 32
+_LONGEST_WAIT = 1000
+"""Statistics are due to be published once their count has grown by that share, or by this many observations."""
+_COARSEST_STEP = 0.01
+"""In standard deviations: float32 serves for a feature while its steps are no larger."""
 
 
 class Normalizer:
-    """Standardises each Box of an observation, except images.
+    """Keeps the mean and the deviation of each feature of an observation's Boxes, except images.
 
-    Networks see new statistics only after `publish`, so an agent can keep them fixed through a round.
+    They are applied in one of two places. With `normalize_observations`, `scale` applies them before any network.
+    Without it, each default torso applies them in its first layer. Either sees new statistics only after `publish`,
+    so an agent can keep them fixed through a rollout.
 
     Attributes:
-        frozen: whether it keeps its statistics, whatever it is given.
+        enabled: whether `scale` standardises.
+        moments: by the index of the leaf.
+        variables: those that `scale` reads.
+        frozen: whether published statistics stay. A feature whose unit was not known still gets one.
+        published: the count of observations at the last `publish`.
     """
 
     def __init__(self, observations: Observations, enabled: bool, defaults: Defaults) -> None:
         def is_image(index: int) -> bool:
-            space, image = observations.spaces[index], observations.images[index] is not None
+            space = observations.spaces[index]
+            image = observations.images[index] is not None
             in_version_1 = space.dtype == np.uint8 and len(space.shape) >= 2
-            return image if image == in_version_1 or defaults.at_least(2) else in_version_1
+            return image if not enabled or image == in_version_1 or defaults.at_least(2) else in_version_1
 
-        self.moments = {
-            index: Moments(space.shape)
+        self.enabled = enabled
+        self._boxes = {
+            index: space
             for index, space in enumerate(observations.spaces)
-            if enabled and isinstance(space, spaces.Box) and not is_image(index)
+            if isinstance(space, spaces.Box) and not is_image(index)
         }
-        self._published = {
-            index: tf.Variable(np.stack([moments.mean, moments.mean + 1]), dtype=tf.float32, trainable=False)
-            for index, moments in self.moments.items()
+        self.moments = {index: RobustMoments(box.shape) for index, box in self._boxes.items()}
+        self._variables = {
+            index: tf.Variable(identity(box.shape), trainable=False) for index, box in self._boxes.items() if enabled
         }
-        self.variables = list(self._published.values())
+        self.variables = list(self._variables.values())
+        self._readers = [(variable, self.feature_numbers(index)) for index, variable in self._variables.items()]
+        """Each variable that is published to, with the number of the feature in each of its entries."""
         self.frozen = False
         self._pools: dict[int, tuple[int, ...]] = {}
+        self.published = 0
+
+    @property
+    def count(self) -> int:
+        return next(iter(self.moments.values())).count if self.moments else 0
+
+    @property
+    def is_applied(self) -> bool:
+        """Whether any network sees standardised observations."""
+        return bool(self._readers)
+
+    @property
+    def gives_zeros(self) -> bool:
+        """Whether the layers still wait for their first statistics, so that nothing could be learned through them."""
+        return not self.enabled and not self.published
+
+    def feature_numbers(self, index: int) -> np.ndarray:
+        """Numbers the features of all leaves from 1 on, and gives those of one; or 0 if it has no statistics."""
+        if index not in self._boxes:
+            return np.array(0)
+        start = 1 + sum(math.prod(box.shape) for earlier, box in self._boxes.items() if earlier < index)
+        shape = self._boxes[index].shape
+        return start + np.arange(math.prod(shape)).reshape(shape)
+
+    def serve(self, layer: Standardize) -> None:
+        """Publishes to a layer from now on."""
+        self._readers += layer.variables_and_sources()
+        if self.published:
+            table = self._table()
+            for variable, numbers in layer.variables_and_sources():
+                variable.assign(table[:, numbers])
+
+    # Keeping the statistics.
 
     def pool(self, *indices: int) -> None:
         """Gives some leaves of one shape the same statistics, which are those of all their values."""
@@ -98,9 +103,23 @@ class Normalizer:
         by_step = np.stack([leaves[each] for each in self._pools[index]], axis=1)
         return by_step.reshape(-1, *by_step.shape[2:])
 
-    def add(self, leaves: Leaves) -> None:
-        if self.frozen:
+    def begin(self) -> None:
+        """Until the first statistics, has the layers give zeros, so that not even the first steps depend on units.
+
+        A layer that was given statistics by `set_weights` keeps them, since its network has learned under them.
+        """
+        if self.count or self.enabled:
             return
+        for variable, numbers in self._readers:
+            statistics = variable.numpy()
+            if np.array_equal(statistics, identity(numbers.shape)):
+                variable.assign(as_statistics(np.zeros(numbers.shape), numbers == 0))
+            elif statistics[1, numbers > 0].any():
+                self.frozen = True
+
+    def add(self, leaves: Leaves) -> None:
+        if not self.published:
+            self.begin()
         for index, moments in self.moments.items():
             moments.add(self.values_for(index, leaves))
 
@@ -111,23 +130,63 @@ class Normalizer:
         self.publish()
         self.frozen = True
 
+    def publish_if_due(self) -> None:
+        """A few more observations hardly move the statistics, and to publish takes as long as a small update."""
+        if self.count - self.published >= min(_GROWTH * self.published, _LONGEST_WAIT):
+            self.publish()
+
     def publish(self) -> None:
-        if self.frozen:
-            return
-        for index, moments in self.moments.items():
-            deviation = moments.deviation
-            values = np.stack([moments.mean, np.where(deviation > 1e-8, deviation, 1.0)])
-            self._published[index].assign(values.astype(np.float32), read_value=False)
+        if self.count and self._readers:
+            self._write(self._table())
+        self.published = self.count
+
+    def _table(self) -> np.ndarray:
+        """The statistics of all features by number. Number 0 stands for what is left as it is."""
+        current = [moments.current() for moments in self.moments.values()]
+        return np.hstack([identity((1,)), *(as_statistics(m.mean.ravel(), m.deviation.ravel()) for m in current)])
+
+    def _write(self, table: np.ndarray) -> None:
+        for variable, numbers in self._readers:
+            statistics = table[:, numbers]
+            if self.frozen:
+                earlier = variable.numpy()
+                statistics = np.where(earlier[1] > 0, earlier, statistics)
+            variable.assign(statistics, read_value=False)
+
+    # Applying them.
+
+    def widened(self, index: int, values: tf.Tensor) -> tf.Tensor:
+        """The values of a Box as floats: float64 if they are yet to lose their offset, and float32 would round them."""
+        is_wide = index in self._boxes and not np.can_cast(values.dtype.as_numpy_dtype, np.float32)
+        return tf.cast(values, tf.float64 if is_wide else tf.float32)
 
     def scale(self, index: int, values: tf.Tensor) -> tf.Tensor:
-        if index not in self._published:
-            return values
-        mean, deviation = tf.unstack(self._published[index])
-        return tf.clip_by_value((values - mean) / deviation, -_CLIP, _CLIP)
+        """The values of a Box in float32, standardised if that is `enabled`."""
+        if index not in self._variables:
+            return tf.cast(values, tf.float32)
+        return standardized(values, self._variables[index])
 
-    def snapshot(self) -> list[_format.Moments]:
+    def needs_float64(self, index: int) -> bool:
+        """Whether a leaf has a feature so far from 0 that float32 would blur what the networks now see of it."""
+        if not self.is_applied or index not in self._boxes or np.can_cast(self._boxes[index].dtype, np.float32):
+            return False
+        moments = self.moments[index].current()
+        steps = np.spacing(np.abs(moments.mean).astype(np.float32))
+        return bool((moments.varies & (steps > _COARSEST_STEP * moments.deviation)).any())
+
+    # Saving them.
+
+    def snapshot(self) -> list[_format.RobustMoments]:
         return [moments.snapshot() for moments in self.moments.values()]
 
-    def load(self, snapshot: list[_format.Moments]) -> None:
+    def load(self, snapshot: list[_format.RobustMoments]) -> None:
+        """Before format 3, a checkpoint has statistics only with `normalize_observations`. Without, they start anew."""
+        if not snapshot and not self.is_applied:
+            snapshot = [RobustMoments(box.shape).snapshot() for box in self._boxes.values()]
+        if len(snapshot) != len(self.moments):
+            fix = "Build the agent as it was built then."
+            raise mismatch("the number of Boxes with statistics", len(snapshot), len(self.moments), fix)
+        for moments, saved in zip(self.moments.values(), snapshot):
+            moments.check_snapshot(saved)
         for moments, saved in zip(self.moments.values(), snapshot):
             moments.load(saved)

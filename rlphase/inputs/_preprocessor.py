@@ -6,13 +6,15 @@ from gymnasium import spaces
 
 from rlphase._defaults import Defaults
 from rlphase._storage import _format
-from rlphase._storage._schema import check_schema, check_shaped_like
+from rlphase._storage._schema import check_schema
 from rlphase._types import Nest, Space
 from rlphase.envs._transitions import Transitions
 from rlphase.inputs._input_forms import Examples, Form
 from rlphase.inputs._normalizer import Normalizer
 from rlphase.networks import Network
+from rlphase.networks._standardize import Standardize
 from rlphase.spaces import Actions, Leaves, Observations
+from rlphase.spaces._observations import Scale
 
 
 class Preprocessor:
@@ -22,6 +24,7 @@ class Preprocessor:
         padding: for each leaf, the frame that stands for those before the start of an episode.
         masked: whether any transition has had a mask.
         forms: how each network takes its inputs.
+        standardizing: the networks whose first layer standardises their inputs.
     """
 
     def __init__(
@@ -38,6 +41,7 @@ class Preprocessor:
         self.frame_stack, self.masked = frame_stack, self.observations.has_mask
         self.normalizer = Normalizer(self.observations, normalize, defaults)
         self.forms: dict[Network | None, Form] = {}
+        self.standardizing: set[Network] = set()
         self.padding = [np.zeros(space.shape, space.dtype) for space in self.observations.spaces]
         for frame, space in zip(self.padding, self.observations.spaces):
             if frame_stack > 1 and isinstance(space, spaces.Discrete | spaces.MultiDiscrete) and defaults.at_least(2):
@@ -45,26 +49,45 @@ class Preprocessor:
 
     def features(self, leaves: Leaves) -> Nest:
         """What the agent's first network sees of `[B, ...]` leaves, or of `[B, frames, ...]` if frames are stacked."""
-        return self.inputs(next(iter(self.forms), None), leaves)
+        return self._features(leaves, next(iter(self.forms.values()), Form()), self.normalizer.scale)
 
     def inputs(self, network: Network | None, leaves: Leaves, beside: Nest = None) -> Nest:
         """What `network` takes for these observations and, if it judges steps, the features `beside` them."""
-        form, observations = self.forms.get(network, Form()), self.observations
-        features = observations.nest(observations.features(leaves, self.normalizer.scale, form.ids, self.frame_stack))
+        form = self.forms.get(network, Form())
+        scale = self.normalizer.widened if network in self.standardizing else self.normalizer.scale
+        features = self._features(leaves, form, scale)
         return features if beside is None else form.arrange(features, beside, self.actions)
+
+    def _features(self, leaves: Leaves, form: Form, scale: Scale) -> Nest:
+        return self.observations.nest(self.observations.features(leaves, scale, form.ids, self.frame_stack))
+
+    def standardizer(self, form: Form, beside: str | None) -> Standardize:
+        """A layer that standardises the Boxes among such inputs, by the normaliser's statistics."""
+
+        def numbered(index: int, values: tf.Tensor) -> tf.Tensor:
+            return zeroed(index, values) + self.normalizer.feature_numbers(index).astype(np.float32)
+
+        def zeroed(index: int, values: tf.Tensor) -> tf.Tensor:
+            return tf.zeros(values.shape)
+
+        # The features' numbers go the way of their values, through stacking and joining. All else cancels out.
+        marked, blank = (tf.nest.flatten(self.examples(beside, scale).inputs(form)) for scale in (numbered, zeroed))
+        layer = Standardize([(one.numpy() - other.numpy())[0].astype(int) for one, other in zip(marked, blank)])
+        self.normalizer.serve(layer)
+        return layer
 
     def action_features(self, actions: tf.Tensor) -> tf.Tensor:
         """What a critic takes for a batch of actions: discrete ones as one-hots. Features stay as they are."""
         is_stored_form = actions.shape[1:] == self.actions.shape and actions.dtype == self.actions.dtype
         return self.actions.features(actions) if is_stored_form and not self.actions.continuous else actions
 
-    def examples(self, beside: str | None = None) -> Examples:
+    def examples(self, beside: str | None = None, scale: Scale | None = None) -> Examples:
         """Inputs to build and audit networks on, with "actions" or "next_observations" beside them, or nothing."""
         return Examples(
             self.observations,
             self.actions if beside == "actions" else None,
             next_observations=beside == "next_observations",
-            scale=self.normalizer.scale,
+            scale=scale or self.normalizer.scale,
             frames=self.frame_stack,
         )
 
@@ -77,11 +100,17 @@ class Preprocessor:
         self.masked |= transitions.next_masks is not None
 
     def snapshot(self) -> _format.Preprocessor:
-        return {"masked": self.masked, "moments": self.normalizer.snapshot(), "frozen": self.normalizer.frozen}
+        normalizer = self.normalizer
+        return {
+            "masked": self.masked,
+            "moments": normalizer.snapshot(),
+            "published": normalizer.published,
+            "frozen": normalizer.frozen,
+        }
 
     def load(self, snapshot: _format.Preprocessor) -> None:
         check_schema(snapshot, _format.Preprocessor, "the preprocessor")
-        check_shaped_like("the statistics of the observations", snapshot["moments"], self.normalizer.snapshot())
-        self.masked = snapshot["masked"]
         self.normalizer.load(snapshot["moments"])
+        self.masked = snapshot["masked"]
+        self.normalizer.published = snapshot["published"]
         self.normalizer.frozen = snapshot["frozen"]

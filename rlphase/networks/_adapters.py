@@ -65,6 +65,14 @@ def followed_by(network: Network, head: Network) -> Network:
     return made_from(unwrap(network), Chain([network, head]))
 
 
+def preceded_by(layer: Network, network: Network) -> Network:
+    """A network that runs `layer` and then `network`. What `unwrap` gives starts with that layer too."""
+    source = unwrap(network)
+    return made_from(
+        Chain([layer, source]) if isinstance(source, Network) else [layer, source], Chain([layer, network])
+    )
+
+
 def _adapter(source: Any) -> Network:
     """Picks the kind of network for a source, by whether it holds recurrent layers and where."""
     if isinstance(source, list | tuple):
@@ -195,6 +203,9 @@ class Composite(Network):
 
 class Chain(Composite):
     """Networks that run one after another."""
+
+    def _takes_float64(self) -> bool:
+        return bool(self.parts) and self.parts[0]._takes_float64()
 
     def _combine(self, inputs: Any, run: Any, *, time_axes: int) -> Any:
         for index in range(len(self.parts)):

@@ -45,7 +45,7 @@ class Network(keras.layers.Layer):
 
     def __call__(self, inputs: Any, state: Any = None, *, phase: PhaseContext) -> tuple[Any, Any]:
         """Runs `encode` and `call` in `phase`. A state left out is the initial one."""
-        inputs = _as_tensors(inputs)
+        inputs = _as_tensors(inputs, keep_float64=self._takes_float64())
         return self._run(phase, lambda: inputs, lambda: self._step(inputs, self._state(state, inputs), phase))
 
     def unroll(self, inputs: Any, state: Any = None, resets: Any = None, *, phase: PhaseContext) -> tuple[Any, Any]:
@@ -53,7 +53,7 @@ class Network(keras.layers.Layer):
 
         Where `resets[b, t]` is true, row b returns to the initial state before step t.
         """
-        inputs = _as_tensors(inputs)
+        inputs = _as_tensors(inputs, keep_float64=self._takes_float64())
         first = tf.nest.flatten(inputs)[0]
         resets = tf.zeros(tf.shape(first)[:2], tf.bool) if resets is None else tf.cast(resets, tf.bool)
         if first.shape.rank < 2 or not resets.shape.is_compatible_with(first.shape[:2]):
@@ -66,6 +66,10 @@ class Network(keras.layers.Layer):
     def losses(self) -> list[tf.Tensor]:
         """The regularisers' penalties, and the losses that layers added in the latest pass."""
         return [*_added_losses.get(self, ()), *_keras_compat.regularizer_losses(self)]
+
+    def _takes_float64(self) -> bool:
+        """Whether its first layer needs float64 inputs unrounded, to take their offset off."""
+        return False
 
     def _run(self, phase: PhaseContext, example: Callable[[], Any], compute: Callable[[], Any]) -> Any:
         """Runs `compute()` as one forward pass. `example()` gives the inputs of one time step, to build with."""
@@ -185,14 +189,14 @@ def unroll_from(
     )
 
 
-def _as_tensors(nest: Any) -> Any:
+def _as_tensors(nest: Any, *, keep_float64: bool = False) -> Any:
     """Converts arrays and numbers to tensors, and their float64 to float32. Tensors stay as they are."""
 
     def convert(leaf: Any) -> Any:
         if tf.is_tensor(leaf):
             return leaf
         array = np.asarray(leaf)
-        return tf.constant(array, tf.float32 if array.dtype == np.float64 else None)
+        return tf.constant(array, tf.float32 if array.dtype == np.float64 and not keep_float64 else None)
 
     return tf.nest.map_structure(convert, nest)
 

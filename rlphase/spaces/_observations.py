@@ -18,7 +18,7 @@ _WIDEST_SAMPLE = 2**20
 
 Shape: TypeAlias = tuple[int, ...]
 Scale: TypeAlias = Callable[[int, tf.Tensor], tf.Tensor]
-"""Takes the index of a Box among the leaves and its values, and returns the values normalised."""
+"""Takes the index of a Box among the leaves and its values, and returns them as floats, perhaps normalised."""
 
 
 def has_mask(space: Space | None) -> bool:
@@ -65,8 +65,7 @@ class Observations(Structure):
     def _of_frame(self, index: int, leaf: tf.Tensor, scale: Scale | None) -> tf.Tensor:
         space = self.spaces[index]
         if isinstance(space, spaces.Box):
-            values = tf.cast(leaf, tf.float32)
-            values = values if scale is None else scale(index, values)
+            values = tf.cast(leaf, tf.float32) if scale is None else scale(index, tf.convert_to_tensor(leaf))
             return values if space.shape else values[:, None]
         if isinstance(space, spaces.MultiBinary):
             return tf.reshape(tf.cast(leaf, tf.float32), [-1, math.prod(space.shape)])

@@ -6,7 +6,7 @@ import tensorflow as tf
 from gymnasium import spaces
 
 from rlphase.buffers._priorities import Priorities
-from rlphase.inputs._normalizer import Moments
+from rlphase.inputs._moments import Moments
 from rlphase.inputs._preprocessor import Preprocessor
 from rlphase.inputs._spec import Spec
 from rlphase.parts import ReplayBuffer, Transitions
