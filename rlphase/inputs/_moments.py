@@ -11,6 +11,8 @@ _BLOCK = 256
 """Values are screened for outliers in blocks of this many rows."""
 _TAIL = 16
 """The bulk of a block is what remains without the lowest and the highest sixteenth."""
+_FEWEST_FOR_BULK = 64
+"""Fewer values are judged by the earlier ones alone."""
 _FENCE = 20.0
 """An outlier lies this many widths of the bulk, and this many standard deviations, outside the bulk."""
 
@@ -78,17 +80,15 @@ class ScreenedMoments(Moments):
         self.varies = np.zeros(shape, bool)
 
     def add(self, values: np.ndarray) -> None:
-        ordered = np.sort(values, axis=0)
-        tail = len(values) // _TAIL
-        low, high = ordered[tail], ordered[-1 - tail]
-        if not self.count:
-            self._origin = np.array(ordered[len(values) // 2])
-
-        # Rare values have stood in for a scale so far. Now that there is one, they go: they may have been outliers.
-        starts_to_vary = ~self.varies & ((low != self._origin) | (high != self._origin))
-        self._sums = np.where(starts_to_vary, 0.0, self._sums)
-        self._squares = np.where(starts_to_vary, 0.0, self._squares)
-        self.varies = self.varies | starts_to_vary
+        if self.count and len(values) < _FEWEST_FOR_BULK:
+            low = high = self.mean
+        else:
+            ordered = np.sort(values, axis=0)
+            tail = len(values) // _TAIL
+            low, high = ordered[tail], ordered[-1 - tail]
+            if not self.count:
+                self._origin = np.array(ordered[len(values) // 2])
+            self._note_variation((low != self._origin) | (high != self._origin))
 
         margin = _FENCE * np.maximum(high - low, self.deviation)
         is_outlier = self.varies & ((values < low - margin) | (values > high + margin))
@@ -96,6 +96,13 @@ class ScreenedMoments(Moments):
         self._sums = self._sums + distances.sum(axis=0)
         self._squares = self._squares + np.square(distances).sum(axis=0)
         self.count += len(values)
+
+    def _note_variation(self, varies: np.ndarray) -> None:
+        """When a feature starts to vary, forgets the rare values that gave its scale: they may be outliers."""
+        starts = varies & ~self.varies
+        self._sums = np.where(starts, 0.0, self._sums)
+        self._squares = np.where(starts, 0.0, self._squares)
+        self.varies = self.varies | varies
 
 
 class RobustMoments:
@@ -125,9 +132,9 @@ class RobustMoments:
         self._waiting += len(values)
 
     def current(self) -> ScreenedMoments:
-        """The moments of the values so far. The last few are left out while they are too few to screen."""
+        """The moments of the values so far."""
         moments = copy.copy(self._summed)
-        if self._waiting >= (_BLOCK // 4 if moments.count else 1):
+        if self._waiting:
             moments.add(self._block[: self._waiting])
         return moments
 

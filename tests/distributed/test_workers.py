@@ -85,7 +85,7 @@ def test_ppo_takes_whole_rollouts_and_merges_the_statistics_of_observations(ray,
         progress=False,
     )
     assert history == [128, 256]
-    published = agent.actor.preprocessor.normalizer.variables[0].numpy()
+    published = agent.actor.preprocessor.normalizer.variables[0].numpy()[:2]
     assert published == pytest.approx(np.array([[10] * 3, [2] * 3]), abs=0.5)
 
 

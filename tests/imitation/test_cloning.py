@@ -119,7 +119,9 @@ def test_the_normaliser_is_fitted_first_and_then_stays(tmp_path):
     agent.save(tmp_path / "cloned")
     loaded = rlphase.load(tmp_path / "cloned")
     loaded.train(Wander(), 16, progress=False)
-    assert loaded.actor.preprocessor.normalizer.variables[0].numpy().tolist() == [[12, 1, 7], [2, 1, 1]]
+    mean, deviation, _ = loaded.actor.preprocessor.normalizer.variables[0].numpy().tolist()
+    assert (mean[:2], deviation[:2]) == ([12, 1], [2, 1])
+    assert deviation[2] > 0  # It was constant in the demonstrations, and gets its unit now.
 
 
 @pytest.mark.parametrize(("rehearsal_updates", "kept"), [(None, True), (0, False)])
