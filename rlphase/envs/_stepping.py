@@ -132,10 +132,10 @@ class VectorStepper(Stepper):
     A wrapper, whose caller does the stepping, can pass on what its env returns to `read_reset` and `read_step`.
 
     Attributes:
-        shown: the observations that the env gave last. In "SameStep" mode, those of ended envs are of a new episode.
+        latest: the observations that the env gave last. In "SameStep" mode, those of ended envs are of a new episode.
     """
 
-    shown: Observed
+    latest: Observed
 
     def __init__(self, env: Any, codec: Codec, options: StepOptions) -> None:
         self.count = int(env.num_envs)
@@ -148,13 +148,13 @@ class VectorStepper(Stepper):
     def reset(self, seed: int | None) -> Observed:
         self.read_reset(*checked_reset(self._env.reset(seed=seed)))
         with _naming_the_env():
-            return self._codec.playable(self.shown, None)
+            return self._codec.playable(self.latest, None)
 
     def read_reset(self, batch: Nest, infos: _info.Infos, reset_mask: np.ndarray | None = None) -> None:
         """Takes in the result of a reset of all envs, or of those in `reset_mask`."""
         self.waiting = None if reset_mask is None or self.waiting is None else self.waiting & ~reset_mask
         with _naming_the_env():
-            self.shown = self._read(batch, infos)
+            self.latest = self._read(batch, infos)
 
     def step(self, actions: Any) -> EnvStep:
         return self.read_step(*checked_step(self._env.step(self._codec.action_batch(actions))))
@@ -170,7 +170,7 @@ class VectorStepper(Stepper):
             if resetting is not None:
                 self._autoreset.check_reset_step(resetting, rewards, ended)
                 rewards[resetting] = 0.0  # A wrapper may have added to them.
-            self.shown = reached = self._read(batch, infos)
+            self.latest = reached = self._read(batch, infos)
             if not ended.any():
                 return EnvStep(reached, rewards, terminated, None, resetting, infos)
             self._autoreset.check_ending(infos, int(ended.argmax()))
@@ -187,7 +187,7 @@ class VectorStepper(Stepper):
                 with mend_vector_recorders(self._env, step.ended):
                     if self._autoreset.mode is AutoresetMode.DISABLED:
                         self._reset_some(step.ended)
-            return self._codec.playable(self.shown, self.waiting)
+            return self._codec.playable(self.latest, self.waiting)
 
     def _read(self, batch: Nest, infos: _info.Infos) -> Observed:
         return self._codec.read_batch(batch, self._masks.of_envs(infos, self.count), self.count)
@@ -197,7 +197,7 @@ class VectorStepper(Stepper):
             return self._codec.read_one(_info.final_observation(infos, row), _info.final_entry(infos, MASK, row))
 
     def _reset_some(self, ended: np.ndarray) -> None:
-        before = self.shown
+        before = self.latest
         after = self._read(*checked_reset(self._env.reset(options={"reset_mask": ended.copy()})))
 
         def is_unchanged(row: int) -> bool:
@@ -205,7 +205,7 @@ class VectorStepper(Stepper):
             return all(data_equivalence(old[row], new[row], exact=True) for old, new in pairs)
 
         self._autoreset.check_partial_reset(ended, is_unchanged)
-        self.shown = before.with_rows(ended, after.take(ended))
+        self.latest = before.with_rows(ended, after.take(ended))
 
 
 @contextlib.contextmanager

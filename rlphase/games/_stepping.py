@@ -91,11 +91,11 @@ class GameStepper(Stepper):
             self._start_game(table, None if seed is None else seed + index)
         space = copy.deepcopy(self._seating.observation_space)
         space.seed(0)
-        self._shown = [self._codec.read_one(space.sample(), None)] * self.count
+        self._latest = [self._codec.read_one(space.sample(), None)] * self.count
         """Each row's observation at its latest turn. Before the first, it is any member of the space."""
         self._in_episode = np.zeros(self.count, bool)
         self.waiting = np.ones(self.count, bool)
-        return self._codec.playable(Observed.join(self._shown), self.waiting)
+        return self._codec.playable(Observed.join(self._latest), self.waiting)
 
     def step(self, actions: Any) -> EnvStep:
         for table in self._tables:
@@ -118,7 +118,7 @@ class GameStepper(Stepper):
         skipped = ~(has_turn & self._in_episode)  # A player's first turn completes no transition.
         self._in_episode = (self._in_episode | has_turn) & ~ended
         self.waiting = ended | ~has_turn
-        return EnvStep(Observed.join(self._shown), rewards, terminated, ended if ended.any() else None, skipped, infos)
+        return EnvStep(Observed.join(self._latest), rewards, terminated, ended if ended.any() else None, skipped, infos)
 
     def observe_next(self, step: EnvStep) -> Observed:
         return self._codec.playable(step.reached, ~self._in_episode)
@@ -169,23 +169,23 @@ class GameStepper(Stepper):
         """Checks a turn and keeps its observation. Returns it with copies of what the game may change."""
         try:
             observation = self._seating.for_learner(turn.seat, turn.observation)
-            self._shown[row] = self._checked(self._codec.read_one(observation, self._masks.of_env(turn.info)), turn)
+            self._latest[row] = self._checked(self._codec.read_one(observation, self._masks.of_env(turn.info)), turn)
             reward = as_reward(turn.reward, must_be_finite=self._finite_rewards)
         except ValueError as error:
             message = str(error)
             raise ValueError(f"For the player {turn.seat!r}, {message[0].lower()}{message[1:]}") from None
         return turn._replace(reward=reward, info=dict(turn.info))
 
-    def _checked(self, shown: Observed, turn: Turn) -> Observed:
+    def _checked(self, observed: Observed, turn: Turn) -> Observed:
         """Requires a legal action unless the episode is over. After a time limit, an empty mask rules nothing out."""
         if turn.terminated:
-            return shown
+            return observed
         try:
-            return self._codec.playable(shown, None)
+            return self._codec.playable(observed, None)
         except RowError:
             if not turn.truncated:
                 raise
-            return self._codec.playable(shown, np.ones(1, bool))
+            return self._codec.playable(observed, np.ones(1, bool))
 
     def _tell_opponent(self, table: _Table, turn: Turn) -> None:
         if turn.seat not in self._opponents:

@@ -60,7 +60,7 @@ class _TurnBased(Game):
         return self._turns()
 
     def _turns(self) -> list[Turn]:
-        turns = []
+        turns: list[Turn] = []
         while self._env.agents:
             observation, reward, terminated, truncated, info = self._env.last()
             turn = Turn(self._env.agent_selection, observation, reward, bool(terminated), bool(truncated), info or {})

@@ -41,7 +41,7 @@ class LearnedReward(gym.Wrapper):
         self._observations = observations
         self._actions = actions
         self._pay = pay
-        self._shown: Leaves = []
+        self._latest: Leaves = []
         """The last observation, as a batch of one."""
 
     def _read(self, observation: Nest) -> Leaves:
@@ -49,16 +49,16 @@ class LearnedReward(gym.Wrapper):
 
     def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> tuple[Any, Any]:
         observation, info = checked_reset(self.env.reset(seed=seed, options=options))
-        self._shown = self._read(observation)
+        self._latest = self._read(observation)
         return observation, info
 
     def step(self, action: Any) -> tuple[Any, float, bool, bool, Any]:
-        _require_reset(bool(self._shown))
-        before = self._shown
+        _require_reset(bool(self._latest))
+        before = self._latest
         taken = self._actions.from_env(action)[None]
         observation, reward, terminated, truncated, info = checked_step(self.env.step(action))
-        self._shown = self._read(observation)
-        (paid,) = self._pay(before, taken, self._shown, np.array([bool(terminated)]))
+        self._latest = self._read(observation)
+        (paid,) = self._pay(before, taken, self._latest, np.array([bool(terminated)]))
         return observation, float(paid), terminated, truncated, info | {_OWN_REWARD: reward}
 
 
@@ -94,7 +94,7 @@ class LearnedRewards(gym.vector.VectorWrapper):
 
     def step(self, actions: Any) -> tuple[Any, Any, Any, Any, Any]:
         _require_reset(self._has_been_reset)
-        before = self._stepper.shown.leaves
+        before = self._stepper.latest.leaves
         taken = self._actions.from_env(actions, (self.num_envs,))
         observations, rewards, terminated, truncated, infos = checked_step(self.env.step(actions))
         step = self._stepper.read_step(observations, rewards, terminated, truncated, infos)

@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 from gymnasium import wrappers
 
+from rlphase.envs._wrappers import WrapperStatistics
 from tests.envs.kit import QUIET, counting, idle
 from tests.kit import Wander
 
@@ -96,3 +97,13 @@ def test_one_more_step_takes_no_more_memory_late_in_an_episode():
     agent.train(env, 4000, **QUIET)
     assert min(peak(), peak()) < early + 4000  # To go over the episode would take several bytes for each step.
     assert (env.episode, env.time) == (0, 4014)
+
+
+def test_a_checkpoint_of_0_2_with_checksums_of_wrappers_resumes(tmp_path, monkeypatch):
+    with monkeypatch.context() as patch:
+        state = {"statistics": {}, "statistics_at_reset": {}, "checksums": {"0:Scaling.steps": 7}}
+        patch.setattr(WrapperStatistics, "state", lambda _: state)
+        agent, env, restored = saved_and_restored(Wander, tmp_path)
+    agent.train(env, 1, **QUIET)
+    restored.train(Wander(), 1, **QUIET)
+    assert restored.seen[-1].observations[0].tolist() == agent.seen[-1].observations[0].tolist()
