@@ -1,11 +1,10 @@
-"""SAC, its variants DroQ and CrossQ, and TD3. The variants differ only in torso, phases and ratios."""
+"""SAC, with its variants DroQ and CrossQ or with memory; TD3; and XQC."""
 
 import common
 import keras
-import tensorflow as tf
 
 import rlphase
-from rlphase.networks import MLP
+from rlphase.networks import MLP, BatchRenorm
 from rlphase.optimizers import Adam
 
 
@@ -26,33 +25,13 @@ def droq(env, seed, width=64):
     )
 
 
-class BatchRenorm(keras.layers.BatchNormalization):
-    """Plain BatchNorm for `warmup` updates; then corrected toward the moving statistics, within limits."""
-
-    def __init__(self, warmup, **kwargs):
-        super().__init__(**kwargs)
-        self.warmup = warmup
-        self.passes = self.add_weight(name="passes", shape=(), dtype="int64", initializer="zeros", trainable=False)
-
-    def call(self, inputs, training=False):
-        if not training:
-            return super().call(inputs, training=False)
-        mean, variance = tf.nn.moments(tf.stop_gradient(inputs), axes=0)
-        deviation = tf.sqrt(self.moving_variance + self.epsilon)
-        scale = tf.clip_by_value(tf.sqrt(variance + self.epsilon) / deviation, 1 / 3, 3)
-        shift = tf.clip_by_value((mean - self.moving_mean) / deviation, -5, 5)
-        plain = super().call(inputs, training=True)
-        corrected = (plain - self.beta) * scale + self.gamma * shift + self.beta
-        self.passes.assign_add(1)
-        return tf.where(self.passes > self.warmup, corrected, plain)
-
-
 def crossq(env, seed, width=64, warmup=1000):
     """Bhatt et al. (2024): batch renormalisation over steps and next steps together takes the place of targets."""
 
     def torso():
         dense = [keras.layers.Dense(width, activation="relu") for _ in range(2)]
-        return [BatchRenorm(warmup), dense[0], BatchRenorm(warmup), dense[1], BatchRenorm(warmup)]
+        norms = [BatchRenorm(warmup=warmup) for _ in range(3)]
+        return [norms[0], dense[0], norms[1], dense[1], norms[2]]
 
     return rlphase.SAC(
         env.observation_space,
@@ -72,7 +51,22 @@ def td3(env, seed, width=64):
     )
 
 
-VARIANTS = {variant.__name__: variant for variant in (sac, droq, crossq, td3)}
+def xqc(env, seed):
+    """Palenicek et al. (2025): BatchNorm, weights of unit length and distributions of returns save most steps."""
+    return rlphase.XQC(env.observation_space, env.action_space, seed=seed)
+
+
+def recurrent(env, seed, width=32):
+    """SAC with memory, for observations that leave something out."""
+
+    def torso():
+        return [MLP((width,)), keras.layers.GRU(width), MLP((width,))]
+
+    config = rlphase.SACConfig(batch_size=128)
+    return rlphase.SAC(env.observation_space, env.action_space, torso=torso, config=config, seed=seed)
+
+
+VARIANTS = {variant.__name__: variant for variant in (sac, droq, crossq, recurrent, td3, xqc)}
 
 if __name__ == "__main__":
     parser = common.parser(__doc__, env="Pendulum-v1", steps=10_000)

@@ -64,6 +64,10 @@ class Actor:
         self._nested_start = self.initial_state(1)
         self._start = [np.array(leaf) for leaf in tf.nest.flatten(self._nested_start)]
 
+    def deployed(self) -> "Actor":
+        """An actor that acts as this one does, without the state that only learning needs."""
+        return Actor(self.policy.deployed(), self.preprocessor, self._compiler, self._act_with)
+
     def select_actions(
         self, situation: Situation, generator: np.random.Generator | None = None, steps: int = 0
     ) -> tuple[np.ndarray, list[np.ndarray]]:

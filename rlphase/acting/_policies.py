@@ -1,5 +1,6 @@
 """Policies: in tensors, from observations and state to actions."""
 
+import copy
 from collections.abc import Callable, Sequence
 from typing import Protocol, TypeAlias
 
@@ -102,9 +103,16 @@ class Policy:
         states = [state] if len(self.networks) == 1 else list(state or [()] * len(self.networks))
         for index, network in enumerate(self.networks):
             if everything or index == 0 or has_state(network):
-                own, states[index] = network(inputs(network), states[index], phase=phase)
+                own, states[index] = network(self._inputs_of(network, inputs, outputs), states[index], phase=phase)
                 outputs.append(tf.nest.map_structure(lambda x: tf.cast(x, tf.float32), own))
         return outputs, self._joined(states)
+
+    def _inputs_of(self, network: Network, inputs: Inputs, earlier_outputs: list[Nest]) -> Nest:
+        return inputs(network)
+
+    def deployed(self) -> "Policy":
+        """The policy to export. It may leave out networks that have no part in choosing."""
+        return self
 
 
 class EpsilonGreedy(Policy):
@@ -161,9 +169,15 @@ class _Bounded(Policy):
     """The base of the policies that keep continuous actions within -1 and 1."""
 
     def __init__(
-        self, actor: Network, action_space: Space, random_steps: int, judge: ActionValues | None, phase: PhaseContext
+        self,
+        actor: Network,
+        action_space: Space,
+        random_steps: int,
+        judge: ActionValues | None,
+        critics: Sequence[Network],
+        phase: PhaseContext,
     ) -> None:
-        super().__init__([actor], phase=phase)
+        super().__init__([actor, *filter(has_state, critics)], phase=phase)
         self._size = self.action_size(action_space)
         self._random_steps = random_steps
         self._action_values = judge
@@ -188,8 +202,19 @@ class _Bounded(Policy):
     def random_share(self, steps: int) -> float:
         return float(steps + self.prefilled_steps < self._random_steps)
 
+    def _inputs_of(self, network: Network, inputs: Inputs, earlier_outputs: list[Nest]) -> Nest:
+        """A critic gets the greedy action, which its state does not depend on."""
+        return inputs(network, self.choose(earlier_outputs[0], None, None) if earlier_outputs else None)
+
+    def deployed(self) -> Policy:
+        actor_alone = copy.copy(self)
+        Policy.__init__(actor_alone, self.networks[:1], phase=self.phase)
+        return actor_alone
+
     def describe(self, outputs: list[Nest], masks: tf.Tensor | None, inputs: Inputs, phase: PhaseContext) -> Nest:
         def forward(network: Network, actions: tf.Tensor | None = None, *, phase: PhaseContext) -> tf.Tensor:
+            if network in self.networks:  # It has run, from its state.
+                return outputs[self.networks.index(network)]
             return network(inputs(network, actions), phase=phase)[0]
 
         if self._action_values is None:
@@ -205,6 +230,7 @@ class SquashedGaussianPolicy(_Bounded):
         action_space: the env's.
         random_steps: for so many env steps, it explores uniformly.
         judge: gives the "q_values" of `predict`, as `Critics.lowest` does.
+        critics: those of them that have state run at every step too, so that the replay can store it.
         phase: the phase of an exploring pass.
     """
 
@@ -215,9 +241,10 @@ class SquashedGaussianPolicy(_Bounded):
         *,
         random_steps: int = 0,
         judge: ActionValues | None = None,
+        critics: Sequence[Network] = (),
         phase: PhaseContext = EVAL,
     ) -> None:
-        super().__init__(actor, action_space, random_steps, judge, phase)
+        super().__init__(actor, action_space, random_steps, judge, critics, phase)
 
     def sample(self, outputs: tf.Tensor, noise: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
         """Actions drawn with standard normal `noise`, and their log densities."""
@@ -254,6 +281,7 @@ class DeterministicPolicy(_Bounded):
         noise: its standard deviation, a number or a schedule.
         random_steps: for so many env steps, it explores uniformly.
         judge: gives the "q_values" of `predict`, as `Critics.lowest` does.
+        critics: those of them that have state run at every step too, so that the replay can store it.
         phase: the phase of an exploring pass.
     """
 
@@ -265,9 +293,10 @@ class DeterministicPolicy(_Bounded):
         *,
         random_steps: int = 0,
         judge: ActionValues | None = None,
+        critics: Sequence[Network] = (),
         phase: PhaseContext = EVAL,
     ) -> None:
-        super().__init__(actor, action_space, random_steps, judge, phase)
+        super().__init__(actor, action_space, random_steps, judge, critics, phase)
         check_rate("noise", noise)
         self._deviation = noise
 

@@ -1,4 +1,4 @@
-"""What SAC and TD3 have in common: an actor for bounded actions, and two critics that learn from a replay."""
+"""What SAC, TD3 and XQC share: an actor for bounded actions, and two critics that learn from a replay."""
 
 import dataclasses
 from collections.abc import Callable
@@ -21,7 +21,7 @@ _STRONGEST_PULL = 0.9 * 2 * _OFFLINE_CLONING_WEIGHT
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class ActorCriticConfig(parts.ReplayConfig):
-    """The settings that SAC and TD3 share."""
+    """The settings that SAC, TD3 and XQC share."""
 
     policy_delay: int = setting(1, at_least=1)
     """Updates of the critics for each update of the actor."""
@@ -33,7 +33,7 @@ ConfigT = TypeVar("ConfigT", bound=ActorCriticConfig)
 
 
 class ActorCritic(Agent[ConfigT]):
-    """The base of SAC and TD3."""
+    """The base of SAC, TD3 and XQC."""
 
     def _add_networks(
         self, actor_outputs: int, torso: Factory | None, actor_torso: Factory | None, critic_torso: Factory | None
@@ -45,11 +45,7 @@ class ActorCritic(Agent[ConfigT]):
             dense=_dense_torso,
         )
         critic_torso = parts.choose_factory(torso=torso, critic_torso=critic_torso)
-        self._critics = self.add_critics("critic", critic_torso, dense=_dense_torso)
-        if any(tf.nest.flatten(network.initial_state(1)) for network in self.networks.values()):
-            raise ValueError(
-                f"{type(self).__name__} does not train networks with state. Use PPO, or remove the recurrent layer."
-            )
+        self._critics = self.add_critics("critic", critic_torso, dense=_after_memory if critic_torso else _dense_torso)
 
     def _add_optimizers(
         self, actor_optimizer: AnyOptimizer, critic_optimizer: AnyOptimizer, rate: Rate | None = None
@@ -109,6 +105,11 @@ class ActorCritic(Agent[ConfigT]):
         least_scale = tf.norm(slopes) * actions.shape[-1] / (_STRONGEST_PULL * tf.norm(distances) + 1e-12)
         scale = tf.stop_gradient(tf.maximum(tf.reduce_mean(tf.abs(losses)) + 1e-6, least_scale))
         return losses / scale + self.clock.value(weight) * tf.reduce_mean(tf.square(distances), axis=-1)
+
+
+def _after_memory() -> Network:
+    """The layers in which a critic combines the action with the outputs of a torso that has state."""
+    return MLP((128, 128))
 
 
 def _dense_torso() -> Network:

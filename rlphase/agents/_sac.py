@@ -52,6 +52,7 @@ class SoftActorCritic(ActorCritic[SoftConfigT]):
             self.action_space,
             random_steps=self.config.warmup_steps,
             judge=self._lowest_value,
+            critics=self._critics,
             phase=self.phases.act,
         )
 
@@ -89,7 +90,8 @@ class SoftActorCritic(ActorCritic[SoftConfigT]):
                 values = self._lowest_value(batch.forward, actions, self._critics_phase(phase))
                 return self.actor_loss(actions, log_probs, values, batch)
 
-            return self._with_cloning_term(losses_of, actions, batch), {"log_probs": log_probs}
+            losses = self._with_cloning_term(losses_of, actions, batch)
+            return batch.weighted(losses, importance=False), {"log_probs": log_probs}
 
         update = self._actor_optimizer.update(loss, batch, phase=self.phases.loss)
         entropy = -batch.mean(update.outputs["log_probs"])
@@ -118,7 +120,8 @@ class SAC(SoftActorCritic[SACConfig]):
         torso: makes the torso of the actor and of each critic.
         actor_torso: in place of `torso`, makes the actor's.
         critic_torso: in place of `torso`, makes a critic's. It gets the observation and the action, scaled
-            to -1..1, as one vector if the observation is flat, and else as a pair.
+            to -1..1, as one vector if the observation is flat, and else as a pair. If it has state, it gets
+            the observation alone, and the action joins its outputs.
         actor_optimizer: one of rlphase's or of Keras'.
         critic_optimizer: the same, for both critics.
         config: the settings.

@@ -39,7 +39,8 @@ class TD3(ActorCritic[TD3Config]):
         torso: makes the torso of the actor and of each critic.
         actor_torso: in place of `torso`, makes the actor's.
         critic_torso: in place of `torso`, makes a critic's. It gets the observation and the action, scaled
-            to -1..1, as one vector if the observation is flat, and else as a pair.
+            to -1..1, as one vector if the observation is flat, and else as a pair. If it has state, it gets
+            the observation alone, and the action joins its outputs.
         actor_optimizer: one of rlphase's or of Keras'.
         critic_optimizer: the same, for both critics.
         config: the settings.
@@ -75,6 +76,7 @@ class TD3(ActorCritic[TD3Config]):
             config.exploration_noise,
             random_steps=config.warmup_steps,
             judge=self._critics.lowest,
+            critics=self._critics,
             phase=self.phases.act,
         )
         # Only the first of the two draws is used. Their number is part of what a seed means.
@@ -114,7 +116,8 @@ class TD3(ActorCritic[TD3Config]):
                 values = batch.forward(self._critics[0], actions, phase=self._critics_phase(phase))[:, 0]
                 return self.actor_loss(actions, values, batch)
 
-            return self._with_cloning_term(losses_of, actions, batch)
+            losses = self._with_cloning_term(losses_of, actions, batch)
+            return batch.weighted(losses, importance=False)
 
         update = self._actor_optimizer.update(loss, batch, phase=self.phases.loss)
         self.report({"actor_loss": update.metrics["loss"]})

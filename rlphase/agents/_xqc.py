@@ -1,9 +1,8 @@
 """XQC (Palenicek et al., 2025): SAC with BatchNorm, weights of unit length, and critics that learn distributions."""
 
 import dataclasses
-import functools
 from collections.abc import Sequence
-from typing import Any, Self
+from typing import Any, NamedTuple, Self
 
 import keras
 import numpy as np
@@ -115,15 +114,12 @@ class XQC(SoftActorCritic[XQCConfig]):
         self.support = np.linspace(-config.v_max, config.v_max, config.atoms, dtype=np.float32)
         self.add_constant("v_max", float(config.v_max))
 
-        # The blocks are part of the head, so that they also follow the default encoder of an image.
         actor_torso = parts.choose_factory(torso=torso, actor_torso=actor_torso)
         critic_torso = parts.choose_factory(torso=torso, critic_torso=critic_torso)
-        actor_blocks = [] if actor_torso else [config.actor_width] * config.blocks
-        critic_blocks = [] if critic_torso else [config.critic_width] * config.blocks
-        actor_head = functools.partial(_head, actor_blocks, 2 * size)
-        critic_head = functools.partial(_head, critic_blocks, config.atoms)
-        self._actor_network = self.add_network("actor", actor_torso, head=actor_head, dense=_flatten)
-        self._critics = self.add_critics("critic", critic_torso, head=critic_head, dense=_flatten)
+        actor_layers = _layers(actor_torso, [config.actor_width] * config.blocks, 2 * size)
+        critic_layers = _layers(critic_torso, [config.critic_width] * config.blocks, config.atoms)
+        self._actor_network = self.add_network("actor", actor_torso, head=actor_layers.head, dense=actor_layers.dense)
+        self._critics = self.add_critics("critic", critic_torso, head=critic_layers.head, dense=critic_layers.dense)
 
         self._add_optimizers(actor_optimizer, critic_optimizer, config.learning_rate)
         self._add_temperature(usual_entropy=-size / 2)
@@ -181,16 +177,32 @@ def _in_joined_pass(critics: Critics, batch: Minibatch, phase: PhaseContext) -> 
     return tf.split(critics.outputs(batch.with_next().forward, actions, phase), 2)
 
 
-def _flatten() -> MLP:
-    return MLP(())
+class _Layers(NamedTuple):
+    """The arguments of `add_network`."""
+
+    dense: Factory
+    head: Factory
 
 
-def _head(blocks: Sequence[int], outputs: int) -> list[Any]:
-    """BatchNorm and a block of each width, if there are any, and then a linear layer."""
-    layers = [_flatten(), keras.layers.BatchNormalization()] if blocks else [_flatten()]
-    for width in blocks:
-        layers += [_unit_dense(width, use_bias=False), keras.layers.BatchNormalization(), keras.layers.ReLU()]
-    return [*layers, _unit_dense(outputs, dtype="float32")]
+def _layers(torso: Factory | None, widths: Sequence[int], outputs: int) -> _Layers:
+    """Puts the blocks in place of a torso, or else where a critic's action joins a torso that has state."""
+
+    def flatten() -> MLP:
+        return MLP(())
+
+    def blocks() -> list[Any]:
+        layers = [flatten(), keras.layers.BatchNormalization()]
+        for width in widths:
+            layers += [_unit_dense(width, use_bias=False), keras.layers.BatchNormalization(), keras.layers.ReLU()]
+        return layers
+
+    def linear() -> list[Any]:
+        return [flatten(), _unit_dense(outputs, dtype="float32")]
+
+    if torso is not None:
+        return _Layers(dense=blocks, head=linear)
+    # In the head, they also follow the encoder of a lone image, which `dense` does not.
+    return _Layers(dense=flatten, head=lambda: [*blocks(), *linear()])
 
 
 def _unit_dense(units: int, **options: Any) -> keras.layers.Dense:

@@ -241,10 +241,10 @@ class Minibatch:
         """`forward` for the next observations."""
         return _as_float(self._forward_next(network, self._features_of(actions), phase))
 
-    def weighted(self, losses: tf.Tensor) -> tf.Tensor:
-        """The losses `[B]` to minimise: with the importance weights of priorities, and none for padding."""
+    def weighted(self, losses: tf.Tensor, *, importance: bool = True) -> tf.Tensor:
+        """The losses `[B]` to minimise: none for padding and, with `importance`, weighted to undo priorities."""
         losses = self._mean_by_example(self._checked("loss", losses))
-        return losses if self._arrays.weights is None else self._arrays.weights * losses
+        return losses if self._arrays.weights is None or not importance else self._arrays.weights * losses
 
     def prioritize(self, errors: tf.Tensor) -> None:
         """Gives a prioritised buffer the size `[B]` of each transition's error. Any other buffer ignores it."""

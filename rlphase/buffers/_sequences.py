@@ -1,6 +1,8 @@
 """Batches whose examples are sequences of steps, for networks with state. They show their steps as flat rows."""
 
 import dataclasses
+import functools
+from collections.abc import Callable
 from typing import NamedTuple
 
 import tensorflow as tf
@@ -10,7 +12,8 @@ from rlphase._types import Array, Nest
 from rlphase.buffers._minibatch import Arrays, Minibatch, UpdateContext
 from rlphase.inputs._spec import Spec
 from rlphase.networks import Network
-from rlphase.networks._network import unroll_from
+from rlphase.networks._network import has_state, unroll_from
+from rlphase.networks._recurrent_critic import RecurrentCritic
 from rlphase.phase import EVAL, PhaseContext, naming_passes
 from rlphase.spaces import Leaves
 
@@ -127,17 +130,66 @@ class ReplayedSequences(Minibatch):
     def _next_leaves(self) -> Leaves:
         return self._at_bootstrap(self._arrays.observations)
 
+    def with_next(self) -> Minibatch:
+        return _JoinedSequences(self._spec, self._arrays, self._context)
+
     def _forward(self, network: Network, actions: tf.Tensor | None, phase: PhaseContext) -> Nest:
-        if actions is not None:
+        if actions is not None and not has_state(network):
             return super()._forward(network, actions, phase)
-        return fold_time(self._unroll(network, self._learned, self._arrays.windows.warm_states, phase)[0])
+        return self._at_steps(network, self._learned, self._arrays.windows.warm_states, fold_time, actions, phase)
 
     def _forward_next(self, network: Network, actions: tf.Tensor | None, phase: PhaseContext) -> Nest:
-        if actions is not None:
+        if actions is not None and not has_state(network):
             return super()._forward_next(network, actions, phase)
-        return self._at_bootstrap(self._unroll(network, slice(None), self._arrays.windows.states, phase)[0])
+        return self._at_steps(network, slice(None), self._arrays.windows.states, self._at_bootstrap, actions, phase)
+
+    def _at_steps(
+        self,
+        network: Network,
+        times: slice,
+        states: Leaves,
+        pick: Callable[[Nest], Nest],
+        actions: tf.Tensor | None,
+        phase: PhaseContext,
+    ) -> Nest:
+        """Unrolls a network over a part of the windows, and gives its outputs at the steps that `pick` takes."""
+        if actions is None:
+            return pick(self._unroll(network, times, states, phase)[0])
+        assert isinstance(network, RecurrentCritic)
+        (observations, _), resets = self._inputs(network, times)
+        _, actions = self._spec.preprocessor.inputs(network, self._leaves(), actions)
+        state = self._spec.state_of(network, states)
+        return network.at_steps((observations, actions), state, resets, pick, phase=phase)
 
     def _unroll(self, network: Network, times: slice, states: Leaves, phase: PhaseContext) -> tuple[Nest, Nest]:
-        leaves, resets = map_tensors(lambda x: x[:, times], (self._arrays.observations, self._arrays.windows.resets))
-        inputs = unfold_time(self._spec.preprocessor.inputs(network, fold_time(leaves)), resets)
+        inputs, resets = self._inputs(network, times)
         return network.unroll(inputs, self._spec.state_of(network, states), resets, phase=phase)
+
+    def _inputs(self, network: Network, times: slice) -> tuple[Nest, tf.Tensor]:
+        """A network's inputs `[S, T, ...]` and the resets. A critic's state ignores actions, so it gets zeros."""
+        leaves, resets = map_tensors(lambda x: x[:, times], (self._arrays.observations, self._arrays.windows.resets))
+        actions = None
+        if isinstance(network, RecurrentCritic):
+            zeros = tf.zeros((resets.shape.num_elements(), *self.actions.shape[1:]), self.actions.dtype)
+            actions = self._features_of(zeros)
+        return unfold_time(self._spec.preprocessor.inputs(network, fold_time(leaves), actions), resets), resets
+
+
+class _JoinedSequences(ReplayedSequences):
+    """What `ReplayedSequences.with_next` gives. One unrolling yields both the steps and those to bootstrap from."""
+
+    def _leaves(self) -> Leaves:
+        return [tf.concat(halves, axis=0) for halves in zip(super()._leaves(), self._next_leaves())]
+
+    def _forward(self, network: Network, actions: tf.Tensor | None, phase: PhaseContext) -> Nest:
+        if not has_state(network):
+            return self._step(network, self._leaves(), actions, (), phase)
+        windows = self._arrays.windows
+        start, stop = self._learned.start, self._learned.stop
+
+        def both(sequences: tf.Tensor) -> tf.Tensor:
+            following = tf.gather(sequences, windows.bootstrap - start, batch_dims=1)
+            return tf.concat(fold_time([sequences[:, : stop - start], following]), axis=0)
+
+        pick = functools.partial(map_tensors, both)
+        return self._at_steps(network, slice(start, None), windows.warm_states, pick, actions, phase)

@@ -32,6 +32,7 @@ from rlphase.networks._adapters import as_network, followed_by, in_order, made_f
 from rlphase.networks._blocks import NestMap, branch_keys, join
 from rlphase.networks._heads import Float32
 from rlphase.networks._network import Network
+from rlphase.networks._recurrent_critic import RecurrentCritic
 from rlphase.phase import EVAL, PhaseContext
 
 _MOST_GUESSES = 32
@@ -184,6 +185,8 @@ def _declared_keys(model: Any, examples: Examples) -> Keys | None:
     """Where a Functional model or a NestMap expects the observation and the second input, if it says so."""
     if examples.second_input is None:
         return None
+    if isinstance(model, RecurrentCritic):
+        return 0, 1
     if isinstance(model, NestMap):
         names = list(map(str, branch_keys(model)))
         by_name = any(isinstance(key, str) for key in branch_keys(model))

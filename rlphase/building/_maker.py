@@ -1,5 +1,7 @@
 """Builds an agent's networks from the user's factories."""
 
+import contextlib
+import functools
 import warnings
 import weakref
 from typing import Any, NamedTuple
@@ -16,8 +18,10 @@ from rlphase.building._form_search import Built, batch_shape, build_on, find_for
 from rlphase.inputs._input_forms import Examples, Form
 from rlphase.inputs._preprocessor import Preprocessor
 from rlphase.networks import Network, _scope
-from rlphase.networks._adapters import preceded_by
+from rlphase.networks._adapters import as_network, made_from, preceded_by
 from rlphase.networks._hidden import adopt_constants, constant_weights, has_hidden_layers
+from rlphase.networks._network import has_state
+from rlphase.networks._recurrent_critic import RecurrentCritic
 from rlphase.phase import EVAL, TRAIN
 from rlphase.spaces._images import other_reading
 
@@ -133,6 +137,8 @@ class NetworkMaker:
             check_factory("torso", torso)
         examples = self._preprocessor.examples(beside)
         factory = torso or self._default_torso(name, examples, dense)
+        if torso is not None and beside == "actions":
+            factory = functools.partial(_critic_torso, torso, dense, examples)
         normalizer = self._preprocessor.normalizer
         has_raw_boxes = bool(normalizer.moments) and not normalizer.enabled
         standardizes = torso is None and has_raw_boxes and self._defaults.at_least(3)
@@ -187,6 +193,18 @@ class NetworkMaker:
     def example_for(self, network: Network) -> Nest:
         """A batch of plausible inputs for a network."""
         return self._plans[network].examples.inputs(self._preprocessor.forms[network])
+
+
+def _critic_torso(torso: Factory, dense: Factory, examples: Examples) -> Any:
+    """What `torso` makes. If that has state, it reads observations alone, and the action joins it before `dense`."""
+    source = torso()
+    if not has_state(memory := as_network(source)):
+        return source
+    # Only a pass shows whether an RNN runs over a window inside its inputs, and so keeps no state after all.
+    trial = as_network(torso())
+    with contextlib.suppress(Exception):  # A memory may well refuse the action.
+        trial(examples.inputs(Form()), phase=EVAL)
+    return made_from(source, RecurrentCritic([memory, as_network(dense())])) if has_state(trial) else source
 
 
 def copy_weights(source: Network, target: Network) -> None:

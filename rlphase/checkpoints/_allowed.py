@@ -43,7 +43,7 @@ _CLASSES = {
     "rlphase.hindsight": _names("Hindsight LeftOutFunction"),
     "rlphase.phase": _names("PhaseContext Phases"),
     "rlphase.schedules": _names("Linear"),
-    "rlphase.networks": _names("MLP NatureCNN NestMap NoisyDense"),
+    "rlphase.networks": _names("BatchRenorm MLP NatureCNN NestMap NoisyDense"),
     "rlphase.optimizers": _names(
         "Adam Gradient Evolutionary NaturalGradient Clip DoubleCheck LineSearch MultiStep Plus Subsample"
     ),

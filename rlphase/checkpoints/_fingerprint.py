@@ -18,6 +18,7 @@ from rlphase import _keras_compat
 from rlphase._storage import _format
 from rlphase.building._maker import output_ranks
 from rlphase.checkpoints._describe import calls_in, is_functional, is_symbolic, layer_arguments
+from rlphase.networks._batch_renorm import BatchRenorm
 from rlphase.networks._blocks import NoisyDense
 from rlphase.networks._convolutional import CentredPixels, NatureCNN, PixelScale
 from rlphase.networks._network import Network
@@ -78,6 +79,8 @@ def _settings(layer: Any) -> dict[str, Any] | None:
         return {"pixel_range": [layer._low, layer._high]}
     if isinstance(layer, CentredPixels):
         return {"pixel_range": [layer._image.low, layer._image.high]}
+    if type(layer) is BatchRenorm:
+        return {"epsilon": layer.epsilon}
     if isinstance(layer, NatureCNN):
         return None
     if not (_keras_compat.is_stock(type(layer)) or type(layer) is NoisyDense):

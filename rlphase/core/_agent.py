@@ -293,7 +293,10 @@ class Agent(Generic[ConfigT]):
         head: Factory = lambda: LinearHead(1),
         dense: Factory = MLP,
     ) -> Critics:
-        """`add_network` for `count` critics, "<name>_1" and so on, which take an action with each observation."""
+        """`add_network` for `count` critics, "<name>_1" and so on, which take an action with each observation.
+
+        A `torso` with state reads the observations alone. The action joins its outputs, and `dense` follows.
+        """
         check_count("count", count)
         names = [f"{name}_{number}" for number in range(1, count + 1)]
         return Critics([self.add_network(each, torso, head=head, dense=dense, beside="actions") for each in names])
@@ -749,7 +752,7 @@ class Agent(Generic[ConfigT]):
             path: a folder for a SavedModel, and else a file. If the export fails, what is there stays.
             format: "saved_model", "litert" or "onnx".
         """
-        export(self.actor, path, format)
+        export(self.actor.deployed(), path, format)
 
     def summary(self) -> None:
         """Prints how the observations are read, the networks, the phase of each forward pass, and how it acts."""

@@ -62,7 +62,7 @@ def unwrap(network: Network, *, name: str | None = None) -> Any:
 
 def followed_by(network: Network, head: Network) -> Network:
     """A network that runs `network` and then `head`. `unwrap` gives the source of the first alone."""
-    return made_from(unwrap(network), Chain([network, head]))
+    return made_from(unwrap(network), network.then(head) if isinstance(network, Composite) else Chain([network, head]))
 
 
 def preceded_by(layer: Network, network: Network) -> Network:
@@ -171,6 +171,10 @@ class Composite(Network):
     def initial_state(self, batch_size: Any) -> Any:
         states = tuple(part.initial_state(batch_size) for part in self.parts)
         return states if tf.nest.flatten(states) else ()
+
+    def then(self, head: Network) -> Network:
+        """A network that runs this one and then `head`."""
+        return Chain([self, head])
 
     def _combine(self, inputs: Any, run: Any, *, time_axes: int) -> Any:
         """Connects the parts. `run(index, inputs)` gives a part's outputs; `time_axes` is 1 in `unroll`, else 0."""

@@ -35,9 +35,9 @@ def takes_flag(layer: Any) -> bool:
 
 
 def keeps_statistics(layer: Any) -> bool:
-    """Whether the layer is a batch or spectral normalisation, of Keras or of Addons."""
-    kinds = type(layer).__mro__
-    return any(kind.__name__.endswith(("BatchNormalization", "SpectralNormalization")) for kind in kinds)
+    """Whether the layer is a batch or spectral normalisation, of Keras, of Addons or of rlphase."""
+    names = ("BatchNormalization", "BatchRenorm", "SpectralNormalization")
+    return any(kind.__name__.endswith(names) for kind in type(layer).__mro__)
 
 
 def training_flag(layer: Any, phase: PhaseContext) -> bool:

@@ -238,7 +238,6 @@ def test_bad_input_is_named_and_leaves_the_agent_usable(name):
         (lambda: rlphase.DQN(VECTOR, TORQUE), "Discrete.*SAC"),
         (lambda: rlphase.SAC(VECTOR, TWO), "DQN or PPO"),
         (lambda: rlphase.TD3(VECTOR, VECTOR), "bounded.*PPO"),
-        (lambda: small("SAC", torso=lambda: layers.GRU(2)), "state.*PPO"),
         (lambda: small("TRPO", torso=lambda: layers.GRU(2)), "state.*PPO"),
         (lambda: small("DQN", optimizer=rlphase.optimizers.NaturalGradient(0.1)), "needs a KL"),
         (lambda: small("PPO", settings={"phases": Phases(act=EXPLORE)}), "cannot act in EXPLORE"),

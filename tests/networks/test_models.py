@@ -1,7 +1,6 @@
 """Models as people write them: each works in an agent, or is refused with the fix."""
 
 import random
-import runpy
 import sys
 import threading
 import time
@@ -17,7 +16,7 @@ import rlphase
 from rlphase import EVAL, EXPLORE, TRAIN, as_network
 from rlphase import optimizers as o
 from rlphase.networks import NestMap, unwrap
-from tests.kit import ROOT, TWO, VECTOR, Wander, compiled, identical, layers, values
+from tests.kit import TWO, VECTOR, Wander, agent_values, compiled, identical, layers, small, values
 from tests.networks.models import Doubling, Through, TracedCall, X, built
 
 pytestmark = pytest.mark.keras2
@@ -365,10 +364,22 @@ def test_keras_that_cannot_work_is_refused_at_import():
         rlphase._keras_compat.check_keras(version, legacy)
 
 
-def test_the_crossq_example_renormalises_after_its_warm_up(monkeypatch):
-    monkeypatch.syspath_prepend(ROOT / "examples")
-    layer = runpy.run_path(str(ROOT / "examples/sac.py"))["BatchRenorm"](warmup=1, momentum=1.0, epsilon=1e-9)
+def test_batch_renorm_renormalises_after_its_warm_up():
+    layer = rlphase.networks.BatchRenorm(warmup=1, momentum=1.0, epsilon=1e-9)
     network, inputs = as_network(layer), np.array([[-1.0, 0.0], [3.0, 20.0]])
     np.testing.assert_allclose(network(inputs, phase=TRAIN)[0], [[-1, -1], [1, 1]], atol=1e-5)
     # The moving statistics stay at 0 and 1. The second column's deviation of 10 is cut to 3, and its mean to 5.
     np.testing.assert_allclose(network(inputs, phase=TRAIN)[0], [[-1, 2], [3, 8]], atol=1e-5)
+
+
+@pytest.mark.keras2
+def test_batch_renorm_moves_its_statistics_only_in_train_and_loads_from_a_file(tmp_path):
+    agent = small("SAC", torso=lambda: rlphase.networks.BatchRenorm(momentum=0.5, epsilon=1e-9))
+    network = as_network(rlphase.networks.unwrap(agent.networks["actor"]))
+    inputs = np.repeat([[-1.0], [5.0]], 3, axis=1)
+    for phase in (EVAL, TRAIN.probe(), TRAIN):
+        network(inputs, phase=phase)
+    # Half way from 0 and 1 to the batch's mean of 2 and variance of 9.
+    np.testing.assert_allclose(network(inputs, phase=EVAL)[0], (inputs - 1) / np.sqrt(5), atol=1e-5)
+    agent.save(tmp_path / "agent")
+    assert identical(agent_values(rlphase.load(tmp_path / "agent")), agent_values(agent))
