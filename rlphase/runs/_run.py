@@ -243,7 +243,7 @@ class Run:
     def _log(self, *, evaluates: bool, printed: bool) -> None:
         self._means.add(self._take_metrics())
         row = self._activity.row(Means(self._means.drain()).result(), self._episodes)
-        self._finish_row(row, evaluates=evaluates, printed=printed)
+        self._finish_row(row, evaluates=evaluates, printed=printed or self._activity.has_stopped_early)
 
     def _finish_row(self, row: Row, *, evaluates: bool, printed: bool) -> None:
         """Adds what the evaluation and the callbacks bring, and logs the row."""

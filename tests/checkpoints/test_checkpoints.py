@@ -586,7 +586,7 @@ def test_another_capacity_keeps_priorities_and_sequences(tmp_path):
     saved = agent.buffer.contents()
     assert saved["priorities"].tolist() == [25, 27, 0, 0, 0, 0]
     arrays = agent.buffer.sample(np.random.default_rng(0), 0).arrays
-    for window, rewards, resets in zip(arrays.observations[0], arrays.rewards, arrays.time.resets):
+    for window, rewards, resets in zip(arrays.observations[0], arrays.rewards, arrays.windows.resets):
         time = window[0, 2]
         assert window.tolist() == [[1, 3, time], [1, 3, time + 1], [1, 3, time + 2]]
         assert rewards.tolist() == [25 + 2 * time, 27 + 2 * time] and resets.tolist() == [time == 0, False, False]

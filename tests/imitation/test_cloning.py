@@ -97,8 +97,8 @@ def test_stacks_and_states_start_afresh_with_each_episode():
     own = encode_episodes(shown, agent.actor.preprocessor)
     arrays = DemonstratedSteps.of(agent.spec, own, states_along(agent.actor, own)).arrays(np.array([1]), 5)
     assert arrays.observations[0][0, :, :, 0].tolist() == [[1, 2], [0, 3], [3, 4], [4, 5], [0, 1]]
-    assert arrays.time.states[0].ravel().tolist() == [1, 0, 1, 2, 0]
-    assert arrays.time.first.tolist() == [[False, True, False, False, True]]
+    assert arrays.states[0].ravel().tolist() == [1, 0, 1, 2, 0]
+    assert arrays.first.tolist() == [[False, True, False, False, True]]
 
 
 def test_it_stops_when_held_out_episodes_get_worse_and_keeps_the_best_weights(capsys):
