@@ -96,7 +96,7 @@ PROBES = {
 
 OF_EVERY_AGENT = {"normalize_observations", "frame_stack"}
 OF_A_REPLAY = {"batch_size", "replay_capacity", "train_every", "updates_per_train", "n_step", "priority_alpha"}
-OF_A_REPLAY |= {"priority_beta", "sequence_length", "burn_in", "hindsight", "normalize_rewards"}
+OF_A_REPLAY |= {"prioritized", "priority_beta", "sequence_length", "burn_in", "hindsight", "normalize_rewards"}
 OF_A_ROLLOUT = {"batch_size", "train_every", "epochs", "normalize_rewards", "sequence_length"}
 OF_A_DISCRIMINATOR = {"normalize_observations", "batch_size", "train_every", "updates_per_train", "absorbing_states"}
 """One part reads these, whichever agent has it, so one agent stands for all. That each agent hands its config to its
