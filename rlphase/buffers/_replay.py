@@ -11,6 +11,7 @@ from typing import Any, NamedTuple, Self
 
 import numpy as np
 
+from rlphase._defaults import UnlessImages
 from rlphase._settings import Settings, setting
 from rlphase._storage import _format
 from rlphase._storage._schema import check_rows, check_same, check_schema
@@ -58,7 +59,7 @@ class ReplaySettings(Settings):
     updates_per_train: int = setting(1, at_least=1)
     """Updates for every `train_every` steps."""
     n_step: int = setting(1, at_least=1)
-    """Rewards summed before bootstrapping."""
+    """Rewards summed before bootstrapping. With `hindsight`, DQN's default gives way to 1."""
     normalize_rewards: bool = False
     """Divide rewards by the running standard deviation of the discounted return, when they are drawn."""
     prioritized: bool = False
@@ -78,6 +79,9 @@ class ReplaySettings(Settings):
         super().__post_init__()
         if not isinstance(self.hindsight, bool | Hindsight):
             raise TypeError(f"hindsight must be True, False or a rlphase.Hindsight(...), got {self.hindsight!r}.")
+        # The later actions of a return were chosen for the real goal, so under a new one a long return is too low.
+        if self.hindsight and isinstance(self.n_step, UnlessImages):  # It is an agent's default, and not the user's.
+            object.__setattr__(self, "n_step", 1)
 
 
 class _Returns(NamedTuple):

@@ -42,5 +42,5 @@ def ladder():
 
 def dqn(hindsight=True, **settings):
     small = {"compile": "eager", "warmup_steps": 12, "train_every": 8, "updates_per_train": 1, "replay_capacity": 30}
-    config = rlphase.DQNConfig(hindsight=hindsight, **small | settings)
+    config = rlphase.DQNConfig(hindsight=hindsight, n_step=3, **small | settings)
     return rlphase.DQN(Ladder.observation_space, TWO, torso=lambda: rlphase.networks.MLP((4,)), config=config, seed=0)

@@ -276,6 +276,11 @@ def test_what_cannot_work_is_refused(make, message):
         make()
 
 
+def test_dqn_learns_new_goals_from_single_steps_unless_n_step_is_given():
+    configs = {"hindsight": True}, {"hindsight": True, "n_step": 8}, {}
+    assert [rlphase.DQNConfig(**each).n_step for each in configs] == [1, 8, 8]
+
+
 def test_scaled_rewards_leave_room_for_the_values_of_new_goals():
     hindsight = Hindsight(compute_reward=lambda *pair: 8.0 * reached(*pair))
     memory = play(replay(hindsight=hindsight, normalize_rewards=True, value_limit=5.0), [0, 1], goal=9, reward=0.0)
