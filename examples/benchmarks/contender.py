@@ -20,6 +20,8 @@ def ours(rlphase, work):
     arguments = {"torso": (lambda: rlphase.networks.MLP(work.layers)) if work.layers else None, "seed": 0}
     settings = {"batch_size": work.batch_size, "train_every": work.train_every}
     replay = {"updates_per_train": work.updates, "warmup_steps": WARMUP, "replay_capacity": work.capacity}
+    if work.hindsight:
+        replay["hindsight"] = True
     if work.algorithm == "ppo":
         kind, config = rlphase.PPO, rlphase.PPOConfig(**settings, epochs=work.updates)
     elif work.algorithm == "sac":
@@ -73,7 +75,11 @@ def theirs(library, work):
         # Like ours by default, the actor and the critic each have a torso.
         arguments["policy_kwargs"] = {"share_features_extractor": False} if work.algorithm == "ppo" else {}
     env = as_vec_env(work.make_vector_env()) if work.vectorized else DummyVecEnv([work.make_env] * work.envs)
-    model = getattr(library, work.algorithm.upper())("MlpPolicy" if work.layers else "CnnPolicy", env, **arguments)
+    policy = "MlpPolicy" if work.layers else "CnnPolicy"
+    if work.hindsight:
+        policy = "MultiInputPolicy"
+        arguments["replay_buffer_class"] = library.HerReplayBuffer
+    model = getattr(library, work.algorithm.upper())(policy, env, **arguments)
     return lambda steps: model.learn(steps, reset_num_timesteps=False)
 
 

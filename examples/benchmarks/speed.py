@@ -41,7 +41,7 @@ class Contender:
 
 def measure(name, contenders, rounds):
     """For each library: median steps per second, start-up seconds and peak megabytes."""
-    if not WORKLOADS[name].layers:  # SBX has no convolutional PPO, and its DQN is ten times slower on frames.
+    if not WORKLOADS[name].runs_on_sbx:
         contenders = {library: each for library, each in contenders.items() if library != "sbx"}
     started = {library: contender.ask(name) for library, contender in contenders.items()}
     timings = {library: [] for library in contenders}
@@ -67,12 +67,14 @@ def main():
     args = parser.parse_args()
     if unknown := set(args.workloads) - set(WORKLOADS):
         parser.error(f"no such workload: {', '.join(unknown)}")
+    needs_sbx = any(WORKLOADS[name].runs_on_sbx for name in args.workloads)
     with contextlib.ExitStack() as stack:
         contenders = {
             library: stack.enter_context(
                 contextlib.closing(Contender(sys.executable if library == "rlphase" else args.peers, library))
             )
             for library in (CONTENDERS if args.peers else CONTENDERS[:1])
+            if library != "sbx" or needs_sbx
         }
         if args.before:
             before = Contender(sys.executable, "rlphase", os.path.abspath(args.before))

@@ -21,6 +21,13 @@ class Workload:
     capacity: int = 20_000
     vectorized: bool = False
     """Whether the envs are Gymnasium's own vector CartPole, which steps them all in NumPy."""
+    hindsight: bool = False
+    """Whether the env is bit flipping, and the replay gives four in five steps a goal from their future."""
+
+    @property
+    def runs_on_sbx(self):
+        """SBX has no convolutional PPO, and its DQN is ten times slower on frames. Its hindsight replay is SB3's."""
+        return bool(self.layers) and not self.hindsight
 
     def make_vector_env(self):
         if self.vectorized:
@@ -28,6 +35,8 @@ class Workload:
         return gym.vector.SyncVectorEnv([self.make_env] * self.envs, autoreset_mode="SameStep")
 
     def make_env(self):
+        if self.hindsight:
+            return gym.wrappers.TimeLimit(BitFlipping(), 15)
         return gym.make("Pendulum-v1" if self.algorithm == "sac" else "CartPole-v1") if self.layers else Frames()
 
 
@@ -51,6 +60,28 @@ class Frames(gym.Env):
         )
 
 
+class BitFlipping(gym.Env):
+    """That of examples/hindsight.py, which the peers cannot import, without `compute_terminated`, which they ignore."""
+
+    action_space = gym.spaces.Discrete(15)
+    observation_space = gym.spaces.Dict(
+        achieved_goal=gym.spaces.MultiBinary(15), desired_goal=gym.spaces.MultiBinary(15)
+    )
+
+    def compute_reward(self, achieved_goal, desired_goal, info):
+        return (achieved_goal == desired_goal).all(axis=-1) - 1.0
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        self.bits, self.pattern = self.np_random.integers(2, size=(2, 15), dtype=np.int8)
+        return {"achieved_goal": self.bits.copy(), "desired_goal": self.pattern}, {}
+
+    def step(self, action):
+        self.bits[action] ^= 1
+        reward = self.compute_reward(self.bits, self.pattern, {})
+        return {"achieved_goal": self.bits.copy(), "desired_goal": self.pattern}, reward, bool(reward == 0), False, {}
+
+
 PLAIN_DQN = {"n_step": 1, "double": False, "dueling": False, "epsilon": 0.05, "target_sync_every": 500}
 WORKLOADS = {
     "step": Workload("dqn", (64, 64), 32, 1, 1, steps=2000),
@@ -60,6 +91,7 @@ WORKLOADS = {
     "frames": Workload("dqn", (), 32, 4, 1, steps=100, capacity=1000),
     "dqn-frames": Workload("dqn", (), 32, 16, 4, steps=96, capacity=1000),
     "dqn-256": Workload("dqn", (64, 64), 256, 256, 1, steps=102_400, envs=256, capacity=100_000, vectorized=True),
+    "hindsight": Workload("dqn", (64, 64), 64, 16, 4, steps=4000, hindsight=True),
     "ppo": Workload("ppo", (64, 64), 256, 1024, 4, steps=20_480, envs=8),
     "ppo-frames": Workload("ppo", (), 128, 256, 4, steps=256, envs=8),
     "ppo-256": Workload("ppo", (64, 64), 1024, 8192, 4, steps=81_920, envs=256, vectorized=True),

@@ -1,7 +1,7 @@
 """Goal envs: where the goals lie in an observation, and the two functions that judge them."""
 
 import contextlib
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any, NoReturn, TypeAlias
 
 import gymnasium as gym
@@ -46,8 +46,13 @@ class GoalLayout:
         self._goal = Structure(observations.space["desired_goal"], "goal")
 
     def nest(self, leaves: Leaves) -> Nest:
-        """A goal, or a batch of them, as the env's functions take it."""
+        """A batch of goals as the env's functions take it."""
         return self._goal.nest(leaves)
+
+    def unstack(self, leaves: Leaves) -> Iterable[Nest]:
+        """The single goals of a batch."""
+        is_one_array = not self._goal.leaves[0].path
+        return leaves[0] if is_one_array else map(self._goal.nest, zip(*leaves))
 
 
 def goal_functions(env: Env) -> dict[str, GoalFunction]:
@@ -105,14 +110,12 @@ class BatchedFunction:
         return None
 
     def _at_once(self, achieved: Leaves, desired: Leaves) -> np.ndarray:
-        return self._numbers(self._call(_copies(achieved), _copies(desired)), len(achieved[0]))
+        batches = [self._layout.nest(_copies(each)) for each in (achieved, desired)]
+        return self._numbers(self._function(batches[0], batches[1], self._info), len(achieved[0]))
 
     def _one_by_one(self, achieved: Leaves, desired: Leaves) -> np.ndarray:
-        pairs = zip(zip(*_copies(achieved)), zip(*_copies(desired)))
-        return self._numbers([self._call(*pair) for pair in pairs], len(achieved[0]))
-
-    def _call(self, achieved: Leaves, desired: Leaves) -> Any:
-        return self._function(self._layout.nest(achieved), self._layout.nest(desired), self._info)
+        pairs = zip(self._layout.unstack(_copies(achieved)), self._layout.unstack(_copies(desired)))
+        return self._numbers([self._function(one, other, self._info) for one, other in pairs], len(achieved[0]))
 
     def _numbers(self, answers: Any, count: int) -> np.ndarray:
         numbers = np.asarray(answers).ravel()
