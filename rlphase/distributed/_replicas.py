@@ -101,10 +101,12 @@ class PolicyWeights(NamedTuple):
     Attributes:
         actor: those of the acting networks and the normaliser.
         variables: those from `Agent.add_variable`, which a policy may read.
+        prefilled_steps: the policy's, which shorten its warm-up.
     """
 
     actor: list[np.ndarray]
     variables: list[np.ndarray]
+    prefilled_steps: int
 
 
 class PolicyFingerprint(NamedTuple):
@@ -138,15 +140,18 @@ class PolicySync:
 
     def __init__(self, actor: Actor, registry: Registry) -> None:
         self._actor = actor
+        self._policy = actor.policy  # In a replica, an `ExploringPolicy` will wrap it.
         self._variables = tf.nest.flatten((registry.learner or registry).variables)
 
     def read(self) -> PolicyWeights:
-        return PolicyWeights(self._actor.get_weights(), [np.array(variable.numpy()) for variable in self._variables])
+        variables = [np.array(variable.numpy()) for variable in self._variables]
+        return PolicyWeights(self._actor.get_weights(), variables, self._actor.policy.prefilled_steps)
 
     def write(self, weights: PolicyWeights) -> None:
         for variable, value in zip(self._variables, weights.variables, strict=True):
             variable.assign(np.array(value), read_value=False)
         self._actor.set_weights(weights.actor)
+        self._policy.prefilled_steps = weights.prefilled_steps
 
     def fingerprint(self) -> PolicyFingerprint:
         policy = self._actor.policy

@@ -56,6 +56,15 @@ def test_every_agent_learns_from_actors_as_often_as_from_an_env(ray, name):
     assert all(0 <= row[key] <= 1 for row in history for key in ("learner/waiting", "actors/waiting"))
 
 
+def test_actors_act_by_the_policy_once_demonstrations_cover_the_warm_up(ray):
+    settings = {"warmup_steps": 20, "train_every": 100, "exploration_noise": 0.0}
+    agent = small("TD3", torso=list, settings=settings)
+    agent.networks["actor"].set_weights([np.zeros((3, 1)), np.zeros(1)])
+    agent.fill_replay(rlphase.Demonstrations.record(lambda _: np.float32([-0.5]), env_for("TD3"), 4, seed=0))
+    train(agent, Actors(lambda: env_for("TD3"), 2, steps_per_message=5), 10)
+    assert not agent.buffer.contents()["columns"]["action"].any()
+
+
 @pytest.mark.parametrize("mode", ["NextStep", "SameStep", "Disabled"])
 def test_episodes_and_returns_stay_whole_across_messages(ray, mode):
     agent = small("DQN", torso=list, settings=NO_UPDATES)
