@@ -11,6 +11,8 @@ from rlphase.envs._transitions import Transitions
 
 _RECENT_STEPS = 10
 """About how many rewards before a time-out are taken to go on for ever."""
+_LARGEST_BONUS = 100.0
+"""In large rewards: what a value may exceed that of a large reward at every step by."""
 _MEASURE_EVERY = 256
 """Env steps between measurements of learned rewards."""
 _MEASURED_STEPS = 1024
@@ -60,7 +62,9 @@ class BoundedScale:
         scaled = self._deviation.scaled(rewards)
         if self._value_limit is None or not self._largest_value:
             return scaled
-        bounded = (rewards / (self._largest_value / self._value_limit)).astype(np.float32)
+        # A stray reward must not shrink all others for good.
+        credible = self._deviation.moments.large_reward * (1 / (1 - self._discount) + _LARGEST_BONUS)
+        bounded = (rewards / (min(self._largest_value, credible) / self._value_limit)).astype(np.float32)
         return np.where(np.abs(bounded) < np.abs(scaled), bounded, scaled)
 
     def snapshot(self) -> _format.BoundedScale:

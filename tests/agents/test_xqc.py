@@ -73,7 +73,7 @@ def test_each_pass_has_its_phase_and_its_batch():
 
 
 def column_lengths(network):
-    return [np.linalg.norm(weight, axis=0) for weight in values(network.weights) if weight.ndim == 2]
+    return [np.linalg.norm(weight, axis=0) for weight in values(network.trainable_weights) if weight.ndim == 2]
 
 
 def test_its_own_kernels_keep_columns_of_length_1_and_the_targets_do_not():
@@ -105,6 +105,14 @@ def test_the_blocks_follow_the_encoder_of_an_image(space):
     agent = small("XQC", env, torso=None, settings=TINY)
     assert np.isfinite(agent.train(env, 12, progress=False)[-1]["loss"])
     assert [len(lengths) for lengths in column_lengths(agent.networks["actor"])[-3:]] == [4, 4, 2]
+
+
+def test_it_learns_from_a_discriminator_on_a_scale_of_its_rewards():
+    env = Wander(action_space=TORQUE)
+    gail = small("GAIL", env, torso=list, learner=small("XQC", env, torso=list))
+    row = gail.train(env, 16, progress=False)[-1]
+    assert np.isfinite(row["loss"]) and row["outside_support"] < 0.1
+    assert gail.buffer.snapshot()["reward_scales"][1]["largest_value"] > 0
 
 
 def test_the_published_settings_can_be_changed():

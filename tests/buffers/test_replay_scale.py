@@ -34,6 +34,11 @@ def test_a_rare_final_reward_stays_within_the_limit_and_is_not_taken_to_go_on():
     assert draw(memory).rewards.max() == pytest.approx(4.0)
 
 
+def test_a_stray_reward_leaves_the_others_within_reach_of_the_atoms():
+    memory = played([1.0] * 500 + [1e12] + [1.0] * 500, 50, value_limit=4.0)
+    assert np.median(draw(memory).rewards) == pytest.approx(0.02, rel=1e-3)  # A value of 2, where 4 was due.
+
+
 def test_learned_rewards_have_a_scale_of_their_own():
     memory = played([np.nan] * 200, 50, value_limit=4.0)
     sample = memory.sample(np.random.default_rng(0), 0, lambda steps: np.full(steps.size, 1e3, np.float32))

@@ -85,6 +85,14 @@ def test_the_history_tells_of_the_recorded_steps_alone(ray):
     assert np.mean([row["info/time"] for row in history]) == pytest.approx(time.mean())
 
 
+def test_actors_send_the_state_of_the_critics_too(ray):
+    agent = small("SAC", torso=StepCounter, settings={"sequence_length": 2, "burn_in": 1})
+    train(agent, Actors(lambda: env_for("SAC"), 1, steps_per_message=3), 12)
+    columns = agent.buffer.contents()["columns"]
+    assert agent.updates == 1 and columns["state_0"].max() >= 4
+    assert columns["state_0"].tolist() == columns["state_1"].tolist() == columns["state_2"].tolist()
+
+
 def test_recurrent_state_goes_on_across_messages(ray):
     agent = small("DQN", torso=StepCounter, settings=NO_UPDATES)
     train(agent, Actors(Tagged, 2, steps_per_message=3), 60)
