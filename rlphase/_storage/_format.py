@@ -131,6 +131,8 @@ class Preprocessor(TypedDict):
     masked: bool
     moments: list[RobustMoments]
     published: Count
+    wrappers: list[tuple[np.ndarray, np.ndarray]] | None
+    """The mean and variance of the training env's `NormalizeObservation`, if it has one. None if that is not known."""
     frozen: bool
 
 

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from rlphase._types import Nest, Space
+from rlphase._types import Env, Nest, Space
 from rlphase.acting._actor import Actor, Situation
 from rlphase.envs._batched import ArrayCodec, Observed
 from rlphase.spaces import MASK
@@ -37,6 +37,9 @@ class Controller(abc.ABC):
     @abc.abstractmethod
     def act(self, prompts: Mapping[Any, Prompt]) -> dict[Any, Nest]:
         """A member of the action space for each prompt, under the same key."""
+
+    def meet(self, env: Env) -> None:  # noqa: B027 - most controllers have nothing to check.
+        """Is told which env the next prompts come from."""
 
     def forget(self, key: Hashable) -> None:
         """Ends an episode, so that the next prompt under its key starts from the initial state."""
@@ -79,12 +82,16 @@ class _InOneCall(Controller):
         self._codec = ArrayCodec(self._actor.preprocessor.observations, self._actor.preprocessor.actions, action_space)
         self._initial_state = self._actor.flat_state(None, 1)
 
+    def meet(self, env: Env) -> None:
+        self._actor.preprocessor.watch.check_env(env, "the evaluation's env")
+
     def act(self, prompts: Mapping[Any, Prompt]) -> dict[Any, Nest]:
         seen = [self._codec.read_one(*prompt) for prompt in prompts.values()]
         states = [self._states.get(key, self._initial_state) for key in prompts]
         self._batch_size = max(self._batch_size, len(prompts))
         padding = self._batch_size - len(prompts)
         batch = self._codec.playable(Observed.join(seen + seen[:1] * padding), None)
+        self._actor.preprocessor.watch.look_at(batch.leaves)
         state = [np.concatenate(rows) for rows in zip(*states, *states[:1] * padding)]
 
         generator = self._agent.registry.randomness.acting if self._explore else None

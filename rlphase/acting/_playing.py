@@ -67,6 +67,7 @@ def play(
         seed = int(seed)
     codec = MemberCodec(space_of(env, "observation"), space_of(env, "action"))
     controller = controller_for(agent, space_of(env, "action"), explore=explore)
+    controller.meet(env)
     options = StepOptions(autoreset_mode, finite_rewards, controller.uses_masks)
     steppers = steppers_for(env, codec, options, evaluating=True)
 

@@ -156,6 +156,11 @@ class NetworkMaker:
         self._audited.append((use, built.form))
         network = self._connected(built, plan)
         self._plans[network] = plan
+        self._preprocessor.watch.networks.append(network)
+        if torso is not None:
+            self._preprocessor.watch.note_own_torso(
+                name, network, lambda scale: self._preprocessor.examples(beside, scale).inputs(built.form)
+            )
         self._defaults.forms[name] = built.form.as_data()
         return network
 

@@ -41,7 +41,7 @@ def _add_screening(content: dict[str, Any], prefix: str) -> None:
     variables = content["variables"].get(prefix + "normalizer", [])
     variables[:] = [np.concatenate([each, np.zeros_like(each[:1])]) for each in variables]
     if (preprocessor := content["parts"].get(prefix + "preprocessor")) is not None:
-        preprocessor["published"] = 0
+        preprocessor |= {"published": 0, "wrappers": None}
         for moments in preprocessor["moments"]:
             moments["varies"] = np.asarray(moments["squares"] > 0)
             moments["waiting"] = np.zeros((0, *moments["squares"].shape))

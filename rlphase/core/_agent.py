@@ -551,6 +551,7 @@ class Agent(Generic[ConfigT]):
 
     def _prepare_for(self, env: Env) -> None:
         check_env(env, self.observation_space, self.action_space)
+        self.actor.preprocessor.watch.check_pixel_ranges(env, "env")
         self.buffer.expect_envs(env_count(env))
         self.buffer.read_env(env)
         self.actor.preprocessor.normalizer.begin()
@@ -565,6 +566,7 @@ class Agent(Generic[ConfigT]):
 
         self._prepare_for(env)
         collector = self._position.collector(env, options.autoreset_mode, make)
+        self.actor.preprocessor.watch.note_training_env(env)  # Only now has a resume restored the env's wrappers.
         collector.statistics.info_keys = options.log_info
         return collector
 
@@ -656,6 +658,7 @@ class Agent(Generic[ConfigT]):
         return Means(totals).result()
 
     def _run_due(self, source: Buffer, generator: np.random.Generator) -> list[Total]:
+        self._preprocessor.watch.check_own_torsos()
         normalizer = self._preprocessor.normalizer
         if not source.on_policy or normalizer.gives_zeros:
             normalizer.publish_if_due()

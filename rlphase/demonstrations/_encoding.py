@@ -77,6 +77,7 @@ def encode_episodes(
         except ValueError as error:
             raise ValueError(f"Cannot use {episode.name}: {error}") from None
         encoded.append(EncodedEpisode(episode, leaves, masks, actions))
+    preprocessor.watch.check_demonstrations([each.leaves for each in encoded])
     return encoded
 
 

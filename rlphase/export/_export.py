@@ -28,6 +28,7 @@ def export(actor: Actor, path: PathLike, format: str) -> None:
         raise ValueError(f'format must be "saved_model", "litert" or "onnx", got {format!r}.')
     if format == "saved_model" and (meant := _FORMAT_OF_SUFFIX.get(Path(path).suffix.lower())):
         warnings.warn(f"{str(path)!r} becomes a SavedModel's folder. For a file, pass format={meant!r}.", stacklevel=3)
+    actor.preprocessor.watch.check_export()
     # LiteRT has no ops for the loop of an RNN that runs over a window inside one observation.
     portable_rnns = _keras_compat.unrolled if format == "litert" else _keras_compat.without_cudnn
     with _keras_compat.lock, _root_logger_kept(), contextlib.ExitStack() as stack:

@@ -172,6 +172,7 @@ class _Cloning(Activity):
         if self._order is None:
             self._order = generator.permutation(len(self._episodes)).tolist()
             actor.preprocessor.normalizer.fit([each.leaves for each in self._episodes])
+            actor.preprocessor.watch.check_own_torsos()
             self._best_weights = actor.get_weights()
             self._compute_steps(training_too=True)
         elif not self._has_new_weights:  # A checkpoint may hold the agent at its best weights.

@@ -11,6 +11,7 @@ from rlphase._types import Nest, Space
 from rlphase.envs._transitions import Transitions
 from rlphase.inputs._input_forms import Examples, Form
 from rlphase.inputs._normalizer import Normalizer
+from rlphase.inputs._scale_watch import ScaleWatch
 from rlphase.networks import Network
 from rlphase.networks._standardize import Standardize
 from rlphase.spaces import Actions, Leaves, Observations
@@ -23,6 +24,7 @@ class Preprocessor:
     Attributes:
         padding: for each leaf, the frame that stands for those before the start of an episode.
         masked: whether any transition has had a mask.
+        watch: warns of observations on the wrong scale.
         forms: how each network takes its inputs.
         standardizing: the networks whose first layer standardises their inputs.
     """
@@ -40,6 +42,7 @@ class Preprocessor:
         self.observations, self.actions = Observations(observation_space), Actions(action_space, defaults)
         self.frame_stack, self.masked = frame_stack, self.observations.has_mask
         self.normalizer = Normalizer(self.observations, normalize, defaults)
+        self.watch = ScaleWatch(self.observations, self.normalizer)
         self.forms: dict[Network | None, Form] = {}
         self.standardizing: set[Network] = set()
         self.padding = [np.zeros(space.shape, space.dtype) for space in self.observations.spaces]
@@ -96,6 +99,7 @@ class Preprocessor:
         return [tf.constant(leaf) for leaf in self.examples().leaves]
 
     def add(self, transitions: Transitions) -> None:
+        self.watch.look_at(transitions.observations)
         self.normalizer.add(transitions.observations)
         self.masked |= transitions.next_masks is not None
 
@@ -105,12 +109,14 @@ class Preprocessor:
             "masked": self.masked,
             "moments": normalizer.snapshot(),
             "published": normalizer.published,
+            "wrappers": self.watch.snapshot(),
             "frozen": normalizer.frozen,
         }
 
     def load(self, snapshot: _format.Preprocessor) -> None:
         check_schema(snapshot, _format.Preprocessor, "the preprocessor")
         self.normalizer.load(snapshot["moments"])
+        self.watch.load(snapshot["wrappers"])
         self.masked = snapshot["masked"]
         self.normalizer.published = snapshot["published"]
         self.normalizer.frozen = snapshot["frozen"]

@@ -87,6 +87,7 @@ class Run:
     ) -> None:
         if options.eval_env is not None:
             check_env_of(agent, options.eval_env, "eval_env")
+            agent.actor.preprocessor.watch.check_pixel_ranges(options.eval_env, "eval_env")
         self._agent = agent
         self._options = options
         self._activity = activity or Activity(agent)

@@ -170,6 +170,21 @@ def test_a_step_may_fail_in_other_ways_than_by_its_schedule(make, constraint):
     assert not any(value.any() for value in values([x, *state_variables(optimizer)[1:]]))
 
 
+def test_a_pass_that_makes_statistics_infinite_is_a_skipped_update(mode):
+    network = rlphase.as_network([layers.BatchNormalization(), layers.Dense(1)])
+    inputs = tf.constant([[1e25], [-1e25]])  # Their variance overflows, so the outputs are 0 and the loss is finite.
+    network(inputs, phase=EVAL)
+    before = values(network.weights)
+    optimizer = o.Adam(1.0)
+
+    def loss(_, phase):
+        return tf.reduce_mean(network(inputs, phase=phase)[0])
+
+    compiled(lambda: optimizer.step(network.weights, loss, phase=rlphase.TRAIN)[0], mode)()
+    assert optimizer.skipped == 1
+    assert identical(values(network.weights), before)
+
+
 @pytest.mark.skipif(rlphase._keras_compat.KERAS_3, reason="needs Addons")
 @pytest.mark.keras2
 def test_a_gradient_that_is_not_finite_never_reaches_slots_that_are_not_listed():
