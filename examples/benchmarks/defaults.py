@@ -1,4 +1,4 @@
-"""Trains rlphase or Stable-Baselines3 with no settings at all, on ten tasks of different kinds.
+"""Trains rlphase or Stable-Baselines3 with no settings at all, on ten tasks, and on three of them in other units.
 
     python examples/benchmarks/defaults.py rlphase
     .venv-peers/bin/python examples/benchmarks/defaults.py sb3
@@ -17,6 +17,7 @@ from pathlib import Path
 os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
 
 import gymnasium as gym
+import numpy as np
 
 
 class WithoutInfo(gym.Wrapper):
@@ -29,6 +30,14 @@ class WithoutInfo(gym.Wrapper):
         return *self.env.step(action)[:4], {}
 
 
+def in_other_units(env):
+    """Gives the features units from 1e-6 to 1e6, and offsets from 1,000 of those units down to -1,000."""
+    (size,) = env.observation_space.shape
+    units, offsets = np.logspace(-6, 6, size), np.linspace(1000, -1000, size)
+    space = gym.spaces.Box(-np.inf, np.inf, (size,), np.float32)
+    return gym.wrappers.TransformObservation(env, lambda seen: np.float32(units * (seen + offsets)), space)
+
+
 @dataclasses.dataclass(frozen=True)
 class Task:
     algorithm: str
@@ -38,11 +47,13 @@ class Task:
     tuned_on: bool
     time_limit: int | None = None
     """For an env that has none of its own."""
+    other_units: bool = False
 
     def make_env(self):
         if self.env.startswith("MinAtar/") and self.env not in gym.registry:
             importlib.import_module("minatar.gym").register_envs()
-        return WithoutInfo(gym.make(self.env, max_episode_steps=self.time_limit))
+        env = WithoutInfo(gym.make(self.env, max_episode_steps=self.time_limit))
+        return in_other_units(env) if self.other_units else env
 
 
 TASKS = {
@@ -56,6 +67,10 @@ TASKS = {
     "LunarLander": Task("DQN", "LunarLander-v3", 100_000, "shaped reward", False),
     "Reacher": Task("PPO", "Reacher-v5", 50_000, "continuous; short horizon", False),
     "Breakout": Task("DQN", "MinAtar/Breakout-v1", 50_000, "pixels", False, time_limit=5000),
+}
+TASKS |= {
+    f"{name}-units": dataclasses.replace(TASKS[name], kind="each feature in a unit of its own", other_units=True)
+    for name in ("CartPole", "Pendulum", "LunarLander")
 }
 SEEDS, EPISODES = 3, 30
 
