@@ -149,9 +149,9 @@ class Relabeler:
     def frames(self, rows: np.ndarray, goals: np.ndarray) -> list[np.ndarray]:
         """`Ring.frames` with the new goals in every frame, except the padding from before an episode."""
         leaves = self._ring.frames(rows)
-        stacks = self._ring.stacks(rows)
-        has_new_goal = (self._ring.capacity != stacks.T) & (goals != REAL_GOAL)
-        relabeled = has_new_goal.T.nonzero()
+        has_new_goal = self._ring.stacks(rows) != self._ring.capacity  # That row holds the padding.
+        has_new_goal[goals == REAL_GOAL] = False
+        relabeled = has_new_goal.nonzero()
         for index, values in zip(self._layout.desired, self._as_desired(goals[relabeled[0]])):
             leaves[index][relabeled] = values
         return leaves
