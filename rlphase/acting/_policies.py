@@ -99,7 +99,7 @@ class Policy:
 
     def run(self, inputs: Inputs, state: Nest, phase: PhaseContext, *, everything: bool) -> tuple[list[Nest], Nest]:
         """The float32 outputs of the acting networks, or of all of them, and the next state."""
-        outputs = []
+        outputs: list[Nest] = []
         states = [state] if len(self.networks) == 1 else list(state or [()] * len(self.networks))
         for index, network in enumerate(self.networks):
             if everything or index == 0 or has_state(network):

@@ -129,7 +129,7 @@ class ReplayScale:
 
 def _consecutive_steps(ring: Ring, generator: np.random.Generator, count: int) -> Transitions:
     """An env's steps from a random one on, through its episodes. After its newest, they go on from another."""
-    rows = []
+    rows: list[int] = []
     first = []
     row = None
     while len(rows) < count:
