@@ -162,6 +162,18 @@ def test_exploration_noise_is_the_deviation_of_td3s_actions():
     assert (np.mean(actions), np.std(actions)) == pytest.approx((-0.25, 0.2), abs=0.02)
 
 
+def test_critics_weigh_their_losses_by_priorities_that_follow_their_mean_error():
+    priorities = {"prioritized": True, "priority_alpha": 1.0, "priority_beta": 1.0}
+    agent = td3(0.5, target_noise=0.0, batch_size=64, warmup_steps=1, **priorities)
+    for _ in range(2):
+        observe(agent, 2, 0.0, 0.0, 2, terminated=True)
+        metrics = agent.update()
+    # The critics are off by 3.75 and 0.25 in the first step, and by 9 and 5 in the others: 2 and 7 on average.
+    first = (3.75**2 + 0.25**2) / 4
+    others = 2 / 7 * (9**2 + 5**2) / 4
+    assert metrics["loss"] == pytest.approx(np.where(agent.batch.rewards == 3, first, others).mean(), rel=1e-5)
+
+
 def test_the_cloning_term_is_added_to_a_loss_of_size_one():
     assert td3(0.0, cloning_weight=2.0).update()["actor_loss"] == pytest.approx(-8 / 8 + 2 * (-0.25 - 0.25) ** 2)
 
@@ -210,6 +222,16 @@ def test_the_temperature_rises_while_the_entropy_is_below_its_target(target_entr
     assert agent.update()["temperature"] == pytest.approx(0.3 * math.exp(0.1 * direction), rel=1e-4)
 
 
+@pytest.mark.parametrize(("entropy", "rises"), [(-1.2, True), (-0.8, False)])
+def test_the_default_target_entropy_is_minus_one_for_each_action_entry(entropy, rises):
+    agent = sac(batch_size=1000)
+    # So narrow a normal distribution is hardly changed by the tanh.
+    set_linear(agent, actor=([0, 0], [0, entropy - 0.5 * math.log(2 * math.pi * math.e)]))
+    agent.update()
+    observe(agent, 2, 0.0, 0.0, 2)
+    assert (agent.update()["temperature"] > 0.3) == rises
+
+
 # PPO and TRPO
 
 
@@ -252,6 +274,12 @@ def test_value_weight_weighs_the_critics_loss_on_a_shared_torso():
     assert metrics["loss"] == pytest.approx(0.25 * metrics["critic_loss"], rel=1e-5)
 
 
+def test_trpo_rewards_entropy():
+    agent = on_policy(rlphase.TRPO, {"actor_optimizer": Adam(0.0)}, entropy_weight=0.5)
+    set_linear(agent, actor=([0, 0], [0, 0]))
+    assert agent.update()["loss"] == pytest.approx(-0.5 * math.log(2), rel=1e-5)
+
+
 def test_trpo_steps_close_to_max_kl_and_not_beyond():
     assert 0.5 * 0.002 < on_policy(rlphase.TRPO, max_kl=0.002).update()["kl"] <= 0.002
 
@@ -259,7 +287,7 @@ def test_trpo_steps_close_to_max_kl_and_not_beyond():
 # GAIL and AIRL
 
 
-def imitator(kind, **settings):
+def imitator(kind, torso=no_torso, **settings):
     """The expert always goes from 2 to 3 by action 0, and the learner from 1 to 4 by action 1, which it gives 80%."""
 
     class Learner(rlphase.PPO):
@@ -271,7 +299,7 @@ def imitator(kind, **settings):
     set_linear(learner, actor=([0, 0], np.log([0.2, 0.8])))
     expert = rlphase.Demonstrations.from_arrays([np.float32([[2], [3]])], [np.array([0])], terminated=[True])
     usual = {"compile": "eager", "normalize_observations": False, "batch_size": 4, "updates_per_train": 1}
-    agent = kind(learner, expert, torso=no_torso, optimizer=Adam(0.0), config=kind.config_class(**usual | settings))
+    agent = kind(learner, expert, torso=torso, optimizer=Adam(0.0), config=kind.config_class(**usual | settings))
     observe(agent, 1, 1, 50.0, 4, truncated=True)
     observe(agent, 1, 1, 50.0, 4, terminated=True)
     return agent
@@ -286,6 +314,18 @@ def test_gail_adds_a_penalty_on_the_slope_to_the_cross_entropy():
     set_linear(agent, discriminator=([2, -1, -2], 0))
     cross_entropy = (softplus(-(2 * 2 - 1)) + softplus(2 * 1 - 2)) / 2
     assert agent.update()["discriminator_loss"] == pytest.approx(cross_entropy + 0.1 * (3 - 1) ** 2, rel=1e-5)
+
+
+def test_gails_penalty_is_taken_all_along_the_line_from_the_expert_to_the_learner():
+    class HalfSquare(rlphase.Network):
+        def call(self, inputs, state, *, phase):
+            return inputs**2 / 2, state
+
+    agent = imitator(rlphase.GAIL, HalfSquare, gradient_penalty=1.0, batch_size=4000)
+    set_linear(agent, discriminator=([1, 0, 0], 0))
+    cross_entropy = (softplus(-2) + softplus(0.5)) / 2
+    # The slope is the observation, which is uniform from 1 to 2. Its mean squared distance from 1 is a third.
+    assert agent.update()["discriminator_loss"] == pytest.approx(cross_entropy + 1 / 3, abs=0.02)
 
 
 def test_observations_only_scores_the_next_observation_in_place_of_the_action():

@@ -119,6 +119,17 @@ def test_burn_in_steps_come_before_a_sequence_and_bring_its_state_up_to_date():
     assert counted.tolist() == shown.tolist()
 
 
+def test_the_final_observation_of_an_episode_adds_nothing_to_a_sequences_loss():
+    agent = Spy(
+        parts.ReplayBuffer, StepCounter, capacity=50, batch_size=128, warmup_steps=4, sequence_length=2, burn_in=0
+    )
+    agent.play([1.0, 2.0], ends="terminated")
+    agent.play([3.0, 4.0, 5.0])
+    batch = agent.last_batch()
+    losses = dict(zip(batch.rewards.numpy()[::2].tolist(), weights_of(batch).tolist()))
+    assert (losses[1], losses[2], losses[3]) == (1, 0.5, 1)
+
+
 def test_updates_fall_due_after_the_warm_up_for_every_train_every_steps():
     agent = Spy(parts.ReplayBuffer, capacity=50, warmup_steps=5, train_every=3, updates_per_train=2)
     updates = []
@@ -145,6 +156,12 @@ def test_the_return_that_scales_rewards_runs_on_into_the_next_rollout():
     agent.update()
     agent.play([0.0, 1.0])
     assert agent.last_batch().rewards.numpy() == pytest.approx(np.array([0, 1]) / np.std([4, 8, 4, 3]))
+
+
+def test_returns_that_hardly_vary_are_scaled_by_a_hundredth_of_their_mean():
+    agent = Spy(parts.RolloutBuffer, size=2, discount=0.0, normalize_rewards=True)
+    agent.play([499.0, 501.0])
+    assert agent.last_batch().rewards.numpy() == pytest.approx([499 / 5, 501 / 5])
 
 
 def test_each_epoch_goes_once_through_the_rollout():
