@@ -42,6 +42,8 @@ class AdversarialConfig(Config):
 
     normalize_observations: bool = True
     """Standardise the discriminator's observations. If False, it sees them as the learner does."""
+    act_with: str = "auto"
+    """Unused, since it is the learner that acts. Set it in the learner's config."""
     batch_size: int = setting(128, at_least=1)
     """Expert steps per update, which has as many of the learner's."""
     train_every: int | None = setting(None, at_least=1)
