@@ -1,17 +1,15 @@
 """Reads the command, and turns what goes wrong into a message."""
 
 import argparse
-import importlib
 import os
 import sys
 import warnings
 from collections.abc import Sequence
-from types import ModuleType
 from typing import Any
 
 import rlphase
 from rlphase._text import printable
-from rlphase.cli._messages import explained
+from rlphase.cli._messages import explained, import_with_tensorflow
 from rlphase.cli._options import OPTIONS, add_to_help, read_flags
 
 _INTERRUPTED = 130
@@ -56,25 +54,20 @@ def _run(words: list[str]) -> None:
         parser.error(f"unrecognized arguments: {' '.join(others)}")
     if command != "compare":
         options["flags"] = flags
-    getattr(_with_tensorflow("_commands"), command)(**options)
+    getattr(import_with_tensorflow("rlphase.cli._commands"), command)(**options)
 
 
 def _train(words: list[str]) -> None:
     leading, flags = read_flags(["--help" if word == "-h" else word for word in words or ["--help"]])
     if not flags.pop("help", False):
-        _with_tensorflow("_training").train(leading, flags)
+        import_with_tensorflow("rlphase.cli._training").train(leading, flags)
         return
     parser = argparse.ArgumentParser(usage=_TRAIN_USAGE, description=_ABOUT_TRAIN)
     for name, (default, text) in OPTIONS.items():
         add_to_help(parser, name, f"{text} Default: {default:,}." if isinstance(default, int) else text)
     if leading or "agent" in flags:
-        _with_tensorflow("_training").add_settings_to_help(parser, leading, flags)
+        import_with_tensorflow("rlphase.cli._training").add_settings_to_help(parser, leading, flags)
     parser.print_help()
-
-
-def _with_tensorflow(module: str) -> ModuleType:
-    """Imports a module of the command line that takes seconds to import."""
-    return importlib.import_module(f"rlphase.cli.{module}")
 
 
 def _parser() -> argparse.ArgumentParser:

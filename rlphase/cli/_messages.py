@@ -1,12 +1,29 @@
 """Errors and warnings as a terminal should show them."""
 
+import importlib
+import os
 import sysconfig
 import traceback
 from pathlib import Path
+from types import ModuleType
 
 from rlphase._text import printable
 
 _PACKAGE = Path(__file__).parents[1]
+
+
+def import_with_tensorflow(module: str) -> ModuleType:
+    """Imports a module that needs TensorFlow, whose banner heeds no log level and would come once for each seed."""
+    if os.environ.get("TF_CPP_MIN_LOG_LEVEL") == "3":
+        standard_error = os.dup(2)
+        try:
+            with open(os.devnull, "wb") as nowhere:
+                os.dup2(nowhere.fileno(), 2)
+            importlib.import_module("tensorflow")
+        finally:
+            os.dup2(standard_error, 2)
+            os.close(standard_error)
+    return importlib.import_module(module)
 
 
 def is_users_own(file: str) -> bool:

@@ -8,7 +8,6 @@ import _thread
 import contextlib
 import multiprocessing
 import os
-import pkgutil
 import signal
 import threading
 import warnings
@@ -17,7 +16,7 @@ from multiprocessing.connection import Connection, wait
 from typing import Any, cast
 
 from rlphase._signals import HeldSignals
-from rlphase.cli._messages import explained
+from rlphase.cli._messages import explained, import_with_tensorflow
 
 _SECONDS_BETWEEN_LOOKS = 0.1
 
@@ -90,8 +89,9 @@ def _work(function: str, pipe: Connection) -> None:
             pipe.recv()
         _thread.interrupt_main()
 
+    module, _, name = function.partition(":")
     try:
-        work = pkgutil.resolve_name(function)
+        work = getattr(import_with_tensorflow(module), name)
         arguments = pipe.recv()
         warnings.showwarning = lambda message, *_, **__: send("warning", str(message))
         threading.Thread(target=interrupt_when_asked, daemon=True).start()
