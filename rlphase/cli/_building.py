@@ -36,14 +36,17 @@ def make_env(plan: Plan, count: int = 1, **more: Any) -> Any:
     arguments = {key: value_of("env_args", x) if isinstance(x, Described) else x for key, x in given.items()} | more
     of_vector = {key: arguments.pop(key) for key in ("vectorization_mode", "vector_kwargs") if key in arguments}
     make = None
-    if names_code("env", name):  # As in Gymnasium, the name may also be an id that the module registers.
-        module, name = module_of(name), name.partition(":")[2]
-        make = getattr(module, name, None)
+    if names_code("env", name):
+        module_of(name)  # As in Gymnasium, the name may also be an id that the module registers.
+        member = name.partition(":")[2]
+        make = imported(name) if member.isidentifier() and member not in gym.registry else None
+        name = member
     if make is None and of_vector and count > 1:
         return gym.make_vec(name, count, **of_vector, **arguments)
     make = functools.partial(make or functools.partial(gym.make, name), **arguments)
     env = make()
-    if count == 1:
+    is_count_recorded = plan.record is not None and "envs" not in plan.flags
+    if count == 1 or (is_count_recorded and not isinstance(env, gym.Env)):  # The function made them all before, too.
         return env
     if not isinstance(env, gym.Env):
         raise ValueError(f"--envs needs a single Gymnasium env, but {name} gives a {type(env).__name__}. Leave it out.")

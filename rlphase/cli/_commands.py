@@ -39,6 +39,8 @@ def evaluate(run: str, episodes: int, seed: int, video: str | None, flags: Mappi
     if record is not None and "env" not in flags:
         _warn_of_wrappers(record.get("env_classes", ""), env)
     if video is not None:
+        if not isinstance(env, gym.Env):
+            raise ValueError(f"--video records a single Gymnasium env, but this is a {type(env).__name__}.")
         env = gym.wrappers.RecordVideo(env, str(as_path(video)), episode_trigger=lambda episode: episode == 0)
     with contextlib.closing(env):
         result = rlphase.evaluate(agent, env, episodes, seed=seed)

@@ -92,7 +92,7 @@ def _without_module(name: Any) -> str:
 def _is_own_module(name: str) -> bool:
     """Whether `module:name` is in the user's own files. Those of Python and its packages could do anything."""
     package = re.split(r"[.:]", name)[0]
-    spec = importlib.machinery.PathFinder.find_spec(package, [*sys.path, os.getcwd()])
+    spec = importlib.machinery.PathFinder.find_spec(package, [os.getcwd(), *sys.path])
     places = [] if spec is None else [spec.origin] if spec.origin else list(spec.submodule_search_locations or ())
     return bool(places) and package not in sys.stdlib_module_names and all(map(is_users_own, places))
 

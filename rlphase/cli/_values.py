@@ -56,6 +56,8 @@ def value_of(name: str, given: Any) -> Any:
         raise ValueError(f"{name} {refusal}") from None
     except (ValueError, TypeError) as error:
         raise ValueError(f"Cannot read {name}: {error}") from None
+    if name.endswith("optimizer") and isinstance(value, str | int | float):
+        raise ValueError(f"{name} must be like 'Adam(1e-3)', or your own function as module:name; got {given!r}.")
     if is_factory(name) and isinstance(value, str | int | tuple) and not isinstance(value, bool):
         raise ValueError(f"{name} must be like 'MLP((64, 64))', or your own function as module:name; got {given!r}.")
     return (lambda: parsed(given)) if is_factory(name) and not isinstance(value, bool | None) else value
@@ -76,7 +78,7 @@ def parsed(text: str) -> Any:
     if "(" not in text:
         return literal(text)
     try:
-        return _built(ast.parse(text.strip(), mode="eval").body)
+        return _built(ast.parse(" ".join(text.split()), mode="eval").body)
     except (SyntaxError, RecursionError, MemoryError):
         raise ValueError(f"{text!r:.200} is not of the form Name(value, keyword=value).") from None
 
@@ -112,8 +114,8 @@ def _class_called(name: str) -> Any:
 def module_of(name: str) -> ModuleType:
     """Imports the module of `module:name`, which may also lie in the current folder."""
     module = name.partition(":")[0].removesuffix(".py")
-    if os.getcwd() not in sys.path:
-        sys.path.append(os.getcwd())
+    if sys.path[0] != os.getcwd():
+        sys.path.insert(0, os.getcwd())
     return importlib.import_module(module)
 
 

@@ -742,10 +742,10 @@ class Agent(Generic[ConfigT]):
 
         With `weights_only`, it takes the networks and normalisers alone, so optimizers and settings may differ.
         """
+        stamps = self.registry.stamps  # Restoring may build the agent again, with a new registry.
         restore([self] if self._learner is None else [self, self._learner], path, weights_only=weights_only)
         self._position.note_restored_weights(self.actor)
-        if not weights_only:
-            self.registry.stamps.add(_file.stamp(path))
+        self.registry.stamps = stamps if weights_only else stamps | {_file.stamp(path)}
         self._count_prefilled_steps()
 
     def export(self, path: PathLike, *, format: str = "saved_model") -> None:

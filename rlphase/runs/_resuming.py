@@ -110,11 +110,11 @@ def best_return(folder: Folder) -> float:
         return -math.inf
     try:
         return float((_file.read(folder.best)["run"] or {}).get("eval/return", -math.inf))
-    except ValueError as error:
+    except ValueError:
         aside = folder.best.replace(folder.best.with_suffix(".damaged"))
         warnings.warn(
-            f"{error} The run goes on without that file, which is now {aside.name}. The next evaluation writes a new "
-            "one.",
+            f"{str(folder.best)!r} is damaged, or from a newer rlphase. The run goes on without that file, which is "
+            f"now {aside.name}. The next evaluation writes a new one.",
             stacklevel=2,
         )
         return -math.inf

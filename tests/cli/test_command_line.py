@@ -29,6 +29,9 @@ class Double(keras.layers.Layer):
 class Mine(rlphase.DQN):
     pass
 
+def several():
+    return gym.make_vec("CartPole-v1", 2, "sync")
+
 def broken():
     return {}["key"]
 """
@@ -139,7 +142,15 @@ def test_a_run_folder_imports_only_what_the_user_names_again(run, tmp_path):
     assert "mean return 3.0" in run(f"evaluate a {names}")
     assert "warning" not in run(f"train a/seed-0/config.json --run-dir b {names}")
     assert same_agents("a/seed-0", "b/seed-0", agent_class=own.Mine, torso=own.Double)
+    assert "Did you mean `make`?" in run("train dqn mine:maek", status=1)
     assert 'mine.py", line' in run("train dqn mine:broken", status=1)
+
+
+def test_the_users_function_may_make_several_envs(run, tmp_path):
+    (tmp_path / "mine.py").write_text(OWN_CODE)
+    run("train dqn mine:several --steps 0 --widths 2 --run-dir a")
+    assert "warning" not in run("train a/seed-0/config.json --env mine:several")
+    assert "needs a single Gymnasium env" in run("train dqn mine:several --envs 2", status=1)
 
 
 @pytest.mark.parametrize(
@@ -152,6 +163,7 @@ def test_a_run_folder_imports_only_what_the_user_names_again(run, tmp_path):
         ("dqn CartPole-v1 --steps", "", "--steps needs a value"),
         ("dqn CartPole-v1 --epsilon Liner(1,0,9)", "", "Did you mean `Linear`?"),
         ("dqn CartPole-v1 --torso 64", "", "torso must be like"),
+        ("dqn CartPole-v1 --optimizer adam", "", "optimizer must be like"),
         ("dqm CartPole-v1", "", "Did you mean `dqn`?"),
         ("dqn CartPol-v1", "", "Did you mean: `CartPole`?"),
         ("dqn", "", "Name the env"),
