@@ -6,6 +6,7 @@ import inspect
 import math
 import os
 import re
+import signal
 import warnings
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
@@ -13,6 +14,7 @@ from typing import Any
 
 from rlphase._checks import check_count, check_type
 from rlphase._settings import settings_of
+from rlphase._signals import HeldSignals
 from rlphase._storage._archive import as_path
 from rlphase._text import printable
 from rlphase._types import Row
@@ -52,7 +54,8 @@ def train(words: Sequence[str], flags: Mapping[str, Any]) -> None:
                 print(_outcome(folder, train_seed(plan, seed, folder)))
         else:
             _building.make_env(plan).close()  # If it cannot be made, no process need start.
-            _train_in_processes(plan, folders, jobs, counts["steps"])
+            with HeldSignals(signal.SIGINT, signal.SIGTERM) as signals:
+                _train_in_processes(plan, folders, jobs, stop=lambda: signals.received is not None)
     except KeyboardInterrupt as interrupt:
         interrupt.add_note("The same command goes on from the last checkpoints.")
         raise
@@ -158,14 +161,16 @@ def _outcome(folder: Path, row: Row) -> str:
     return printable(", ".join([f"{folder}: {row['steps']:,} steps", *scores]))
 
 
-def _train_in_processes(plan: Plan, folders: Mapping[int, Path], jobs: int, steps: int) -> None:
+def _train_in_processes(plan: Plan, folders: Mapping[int, Path], jobs: int, stop: Callable[[], bool]) -> None:
+    steps = _counts(plan)["steps"]
     bars = new_bars()
     displays: dict[int, RelayedProgress] = {}
     last_rows: dict[int, Row] = {}
     failures: dict[str, list[int]] = {}
     calls = {seed: (plan, seed, folder) for seed, folder in folders.items()}
+    news = _workers.run(f"{__name__}:train_seed", calls, jobs, stop)
     try:
-        for seed, kind, content in _workers.run(f"{__name__}:train_seed", calls, jobs):
+        for seed, kind, content in news:
             if kind == "started":
                 displays[seed] = RelayedProgress(f"seed {seed}", 0, steps, shown=True, bars=bars)
             elif kind == "warning":
@@ -177,6 +182,7 @@ def _train_in_processes(plan: Plan, folders: Mapping[int, Path], jobs: int, step
                 if kind == "result":
                     last_rows[seed] = content
     finally:
+        news.close()
         if bars.live.is_started:
             bars.stop()
     for seed in sorted(last_rows):

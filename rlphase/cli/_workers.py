@@ -11,22 +11,25 @@ import os
 import signal
 import threading
 import warnings
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Generator, Iterator, Mapping
 from multiprocessing.connection import Connection, wait
 from typing import Any, cast
 
-from rlphase._signals import HeldSignals
 from rlphase.cli._messages import explained, import_with_tensorflow
 
 _SECONDS_BETWEEN_LOOKS = 0.1
 
 
-def run(function: str, calls: Mapping[int, tuple[Any, ...]], jobs: int) -> Iterator[tuple[int, str, Any]]:
-    """Calls `function(*arguments, report)` for each key, `jobs` at a time. On Ctrl-C or SIGTERM it waits for them.
+def run(
+    function: str, calls: Mapping[int, tuple[Any, ...]], jobs: int, stop: Callable[[], bool]
+) -> Generator[tuple[int, str, Any], None, None]:
+    """Calls `function(*arguments, report)` for each key, `jobs` at a time.
 
     Args:
         function: as module:name, so that a worker is deaf to signals before it spends seconds on imports.
         calls: the arguments by key.
+        jobs: the most processes at once.
+        stop: once it is true, no more calls start, and the running ones are interrupted and waited for.
 
     Yields:
         The key, the kind of news and its content. The kinds are "started", "report" for what the function gives to
@@ -36,28 +39,27 @@ def run(function: str, calls: Mapping[int, tuple[Any, ...]], jobs: int) -> Itera
     waiting = list(calls)
     running: dict[Connection, tuple[int, Any]] = {}
     has_asked_to_stop = False
-    with HeldSignals(signal.SIGINT, signal.SIGTERM) as signals:
-        try:
-            while running or (waiting and signals.received is None):
-                if signals.received is None and waiting and len(running) < jobs:
-                    key = waiting.pop(0)
-                    ours, theirs = context.Pipe()
-                    process = context.Process(target=_work, args=(function, theirs))
-                    process.start()
-                    theirs.close()
-                    ours.send(calls[key])
-                    running[cast(Connection, ours)] = key, process
-                    yield key, "started", None
-                if signals.received is not None and not has_asked_to_stop:
-                    has_asked_to_stop = True
-                    for pipe in running:
-                        with contextlib.suppress(OSError):  # It has just ended.
-                            pipe.send("stop")
-                for pipe in cast(list[Connection], wait(running, _SECONDS_BETWEEN_LOOKS)):
-                    yield from _news(pipe, running)
-        finally:  # After a second signal. The checkpoints are written atomically, so the earlier ones stay.
-            for _, process in running.values():
-                process.kill()
+    try:
+        while running or (waiting and not stop()):
+            if not stop() and waiting and len(running) < jobs:
+                key = waiting.pop(0)
+                ours, theirs = context.Pipe()
+                process = context.Process(target=_work, args=(function, theirs))
+                process.start()
+                theirs.close()
+                ours.send(calls[key])
+                running[cast(Connection, ours)] = key, process
+                yield key, "started", None
+            if stop() and not has_asked_to_stop:
+                has_asked_to_stop = True
+                for pipe in running:
+                    with contextlib.suppress(OSError):  # It has just ended.
+                        pipe.send("stop")
+            for pipe in cast(list[Connection], wait(running, _SECONDS_BETWEEN_LOOKS)):
+                yield from _news(pipe, running)
+    finally:  # After a second signal. The checkpoints are written atomically, so the earlier ones stay.
+        for _, process in running.values():
+            process.kill()
 
 
 def _news(pipe: Connection, running: dict[Connection, tuple[int, Any]]) -> Iterator[tuple[int, str, Any]]:

@@ -87,6 +87,7 @@ def test_flags_a_file_and_python_give_the_same_run(run, tmp_path):
         assert same_agents(f"again/{name}/seed-3", "python")
 
 
+@pytest.mark.keras2
 def test_a_config_json_keeps_phases_schedules_keras_objects_and_a_drawn_seed(run):
     env = gym.make("FrozenLake-v1", is_slippery=False, desc=["SF", "FG"])
     agent = rlphase.PPO(
