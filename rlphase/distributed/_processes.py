@@ -130,14 +130,16 @@ class _Process:
         handle: Ray's, for calls.
         location: what `Host.location` gives. It is asked for at the start, since a process that hangs cannot tell.
         deaths: of the processes that had its index before it, since one of them last answered.
-        awaited_since: when the answer that is now awaited was first found missing.
+        awaited: the last call whose answer was found missing.
+        awaited_since: when it first was.
         reported_late: whether the user has been warned about that answer.
     """
 
     handle: Any
     location: Future
     deaths: int
-    awaited_since: float | None = None
+    awaited: Future = None
+    awaited_since: float = 0.0
     reported_late: bool = False
 
 
@@ -220,13 +222,15 @@ class Processes:
         finished = set(done)
         for index, future in calls.items():
             if future not in finished:
-                self._warn_if_late(index)
+                self._warn_if_late(index, future)
         return [index for index, future in calls.items() if future in finished]
 
-    def _warn_if_late(self, index: int) -> None:
+    def _warn_if_late(self, index: int, future: Future) -> None:
         process = self._processes[index]
-        if process.awaited_since is None:
+        if process.awaited is not future:
+            process.awaited = future
             process.awaited_since = time.monotonic()
+            process.reported_late = False
         waited = time.monotonic() - process.awaited_since
         if process.reported_late or waited < max(_SECONDS_UNTIL_LATE, _LATE_FACTOR * self._longest_wait):
             return
@@ -262,9 +266,10 @@ class Processes:
             self._replace_dead(index, death)
             return None
         process = self._processes[index]
-        if process.awaited_since is not None:
+        process.deaths = 0
+        if process.awaited is future:
             self._longest_wait = max(self._longest_wait, time.monotonic() - process.awaited_since)
-        self._processes[index] = _Process(process.handle, process.location, deaths=0)
+            process.awaited = None  # Or Ray would keep the result in memory.
         return result
 
     def _replace_dead(self, index: int, death: Exception) -> None:

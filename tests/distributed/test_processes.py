@@ -41,19 +41,33 @@ def test_by_default_a_process_gets_one_cpu_and_sees_no_gpu(ray):
     assert ray.processes[0].options["runtime_env"]["env_vars"]["CUDA_VISIBLE_DEVICES"] == "-1"
 
 
+class Time:
+    """Each look at it takes a second."""
+
+    def __init__(self):
+        self.now = 0
+
+    def monotonic(self):
+        self.now += 1
+        return self.now
+
+
+@pytest.mark.filterwarnings("error:Actor . has not answered")
+def test_the_time_between_two_agents_makes_no_actor_late(ray, monkeypatch):
+    monkeypatch.setattr(_processes, "time", time := Time())
+    first, second = (small("DQN", torso=list) for _ in range(2))
+    with Actors(Wander, 2, steps_per_message=1) as actors:
+        first.train(actors, 1, progress=False)
+        ray.processes[1].hangs_for = 10
+        first.train(actors, 7, progress=False)
+        time.now += 1000
+        second.train(actors, 7, progress=False)
+    assert second.steps == 7
+
+
 @pytest.mark.parametrize("name", ["A2C", "DQN"])
 def test_a_late_actor_is_named_once(ray, monkeypatch, name):
-    class Time:
-        """Each look at it takes a second."""
-
-        now = 0
-
-        @classmethod
-        def monotonic(cls):
-            cls.now += 1
-            return cls.now
-
-    monkeypatch.setattr(_processes, "time", Time)
+    monkeypatch.setattr(_processes, "time", Time())
     agent = small(name, torso=list, settings={} if name == "A2C" else {"warmup_steps": 1000})
     with Actors(Wander, 2, steps_per_message=1) as actors:
         agent.train(actors, 16, progress=False)
