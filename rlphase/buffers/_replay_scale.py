@@ -39,14 +39,11 @@ class BoundedScale:
         """For each env whose episode has not terminated: its discounted return, and the mean of its recent rewards."""
 
     def add(self, steps: Transitions) -> None:
-        rewards = self._deviation.add(steps)
+        self._deviation.add(steps)
         if self._value_limit is None:
             return
-        if len(rewards) == self._deviation.moments.count:  # It has started anew, after an outlier.
-            self._largest_value = 0.0
-            self._episodes = {}
-        columns = (column[-len(rewards) :].tolist() for column in (steps.env_ids, steps.first, steps.terminated))
-        for reward, env_id, first, terminated in zip(rewards, *columns):
+        columns = steps.env_ids, steps.first, steps.rewards, steps.terminated
+        for env_id, first, reward, terminated in zip(*(column.tolist() for column in columns)):
             if first and env_id in self._episodes:  # The episode before this one was cut off.
                 _, recent = self._episodes.pop(env_id)
                 self._largest_value = max(self._largest_value, abs(recent) / (1 - self._discount))

@@ -62,11 +62,9 @@ class RewardScale:
         self.moments = ReturnMoments()
         self.returns: dict[int, float] = {}
 
-    def add(self, steps: Transitions) -> list[float]:
-        """Returns the rewards as they count: cut down, and only those since the scale last had to start anew."""
+    def add(self, steps: Transitions) -> None:
         moments = self.moments
         largest = moments.largest
-        rewards: list[float] = []
         returns: list[float] = []
         for env_id, first, reward in zip(steps.env_ids.tolist(), steps.first.tolist(), steps.rewards.tolist()):
             size = abs(reward)
@@ -77,17 +75,14 @@ class RewardScale:
                     # An outlier came before there was anything to compare it with.
                     moments.forget_returns()
                     self.returns.clear()
-                    rewards.clear()
                     returns.clear()
                 size = min(size, _MOST_IN_SCALE * moments.large_reward)
                 moments.peak = max(moments.peak, size)
                 reward = math.copysign(size, reward)
             earlier = 0.0 if first else self.returns.get(env_id, 0.0)
             self.returns[env_id] = total = reward + self._discount * earlier
-            rewards.append(reward)
             returns.append(total)
         moments.add(np.array(returns))
-        return rewards
 
     def skip(self, steps: Transitions) -> None:
         """Takes note of steps that are not learned from: an episode may start in them."""

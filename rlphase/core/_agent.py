@@ -643,6 +643,8 @@ class Agent(Generic[ConfigT]):
             self.buffer.add(transitions)
             self._preprocessor.add(transitions)
             self.clock.steps += transitions.size
+            if self._preprocessor.normalizer.gives_zeros and self.buffer.updates_due:
+                self._preprocessor.normalizer.publish()  # Here, since a loop of one's own may never call `update`.
 
     def update(self) -> Row:
         """Runs the updates that are due, and returns the means of their metrics; empty if none was."""

@@ -27,7 +27,7 @@ class Config(Settings):
     act_with: str = "auto"
     """"numpy" or "tensorflow". "auto" is NumPy, which is faster, for a small network whose ops it can run."""
     normalize_observations: bool = False
-    """Standardise each Box but images by running statistics, and clip to ±10. They are saved and exported."""
+    """Standardise each Box but images, and clip to ±10, before a torso of your own too. Default torsos always do."""
     frame_stack: int = setting(1, at_least=1)
     """Observations that the networks see at once, joined along their last axis."""
 

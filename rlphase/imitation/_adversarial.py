@@ -41,7 +41,7 @@ class AdversarialConfig(Config):
     """The settings that the discriminators of GAIL and AIRL share."""
 
     normalize_observations: bool = True
-    """Standardise the discriminator's observations. If False, it sees them as the learner does."""
+    """Standardise the discriminator's observations. If False, it gets them as the learner's networks do."""
     act_with: str = "auto"
     """Unused, since it is the learner that acts. Set it in the learner's config."""
     batch_size: int = setting(128, at_least=1)

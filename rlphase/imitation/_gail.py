@@ -112,7 +112,9 @@ class GAIL(Adversarial[GAILConfig]):
         if not self.config.gradient_penalty:
             return 0.0
         between = tf.nest.map_structure(
-            lambda a, b: a + tf.reshape(shares, [-1] + [1] * (a.shape.rank - 1)) * (b - a), expert, learner
+            lambda a, b: a + tf.reshape(tf.cast(shares, a.dtype), [-1] + [1] * (a.shape.rank - 1)) * (b - a),
+            expert,
+            learner,
         )
         with tf.GradientTape() as tape, naming_passes("gradient penalty"):
             tape.watch(between)

@@ -17,6 +17,8 @@ from rlphase.spaces import Leaves, Observations
 _GROWTH = 1 / 32
 _LONGEST_WAIT = 1000
 """Statistics are due to be published once their count has grown by that share, or by this many observations."""
+_MOST_UNAPPLIED = 8192
+"""Statistics that no network sees serve only for warnings, and stop at this count."""
 _COARSEST_STEP = 0.01
 """In standard deviations: float32 serves for a feature while its steps are no larger."""
 
@@ -121,7 +123,10 @@ class Normalizer:
         if not self.published:
             self.begin()
         for index, moments in self.moments.items():
-            moments.add(self.values_for(index, leaves))
+            if self.is_applied:
+                moments.add(self.values_for(index, leaves))
+            elif (room := _MOST_UNAPPLIED - moments.count) > 0:
+                moments.add(self.values_for(index, leaves)[:room])
 
     def fit(self, batches: Iterable[Leaves]) -> None:
         """Adds these, and then freezes: a policy that is fitted under the statistics would not follow them."""
@@ -181,7 +186,7 @@ class Normalizer:
 
     def load(self, snapshot: list[_format.RobustMoments]) -> None:
         """Before format 3, a checkpoint has statistics only with `normalize_observations`. Without, they start anew."""
-        if not snapshot and not self.is_applied:
+        if not snapshot and not self.enabled:
             snapshot = [RobustMoments(box.shape).snapshot() for box in self._boxes.values()]
         if len(snapshot) != len(self.moments):
             fix = "Build the agent as it was built then."

@@ -32,10 +32,10 @@ _OTHER_SCALE = 100.0
 _SAME_WRAPPER = 0.25
 """In standard deviations: how far the statistics of two `NormalizeObservation` wrappers may lie apart."""
 
-_LARGEST_FEATURE = 500.0
-_LARGEST_MEDIAN = 30.0
+_LARGEST_FEATURE = 2000.0
+_LARGEST_MEAN = 30.0
 _LEAST_VARIATION = 1e-4
-"""Beyond these, features are far from unit scale. MuJoCo's forces pass 100; MountainCar's speed varies by 0.005."""
+"""The limits of unit scale. Humanoid has forces of 400; MountainCar's speed varies by 0.005."""
 
 
 class _Torso(NamedTuple):
@@ -247,7 +247,7 @@ def _farthest_from_unit(mean: np.ndarray, deviation: np.ndarray) -> int | None:
     One huge feature drowns all others. A few that hardly vary are usual, such as the height of an object at rest.
     """
     sizes = np.hypot(mean, deviation)
-    if sizes.max() > _LARGEST_FEATURE or np.median(sizes) > _LARGEST_MEDIAN:
+    if sizes.max() > _LARGEST_FEATURE or sizes.mean() > _LARGEST_MEAN:
         return int(sizes.argmax())
     is_faint = (deviation > 0) & (deviation < _LEAST_VARIATION * np.maximum(sizes, 1))
     return int(is_faint.argmax()) if 4 * is_faint.sum() >= max(np.count_nonzero(deviation), 1) else None
