@@ -358,7 +358,7 @@ class Agent(Generic[ConfigT]):
         if self._updater.in_train_step:
             self._updater.meters.add(metrics)
         else:
-            self.registry.metrics.add((name, 1, float(np.mean(value))) for name, value in metrics.items())
+            self.registry.metrics.add((name, np.size(x), float(np.sum(x))) for name, x in metrics.items())
 
     def has_images(self) -> bool:
         """Whether the observations hold an image, so that the agent should take its defaults for images."""
