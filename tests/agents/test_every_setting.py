@@ -46,7 +46,7 @@ class Probe:
 
     Args:
         values: those two. With one, the other is that of the short run. With none, they follow from the type.
-        steps: the length of the runs.
+        steps: the length of the runs. A setting that shapes the networks needs none.
         env: makes their env, in place of the usual one.
         arguments: for the agent's constructor.
         settings: others that the setting needs in order to matter.
@@ -85,10 +85,10 @@ PROBES = {
     "target_kl": Probe(1e-6, 10.0, epochs=2),
     "value_weight": Probe(arguments={"shared_torso": True, "critic_optimizer": None}),
     "learning_rate": Probe(arguments={"actor_optimizer": None, "critic_optimizer": None}),
-    "blocks": Probe(1, 2, arguments={"torso": None}, actor_width=2, critic_width=2),
-    "actor_width": Probe(2, 3, arguments={"torso": None, "critic_torso": Torso}, blocks=1),
-    "critic_width": Probe(2, 3, arguments={"torso": None, "actor_torso": Torso}, blocks=1),
-    "GAIL.train_every": Probe(12, 36, steps=24),
+    "blocks": Probe(1, 2, steps=0, arguments={"torso": None}, actor_width=2, critic_width=2),
+    "actor_width": Probe(2, 3, steps=0, arguments={"torso": None, "critic_torso": Torso}, blocks=1),
+    "critic_width": Probe(2, 3, steps=0, arguments={"torso": None, "actor_torso": Torso}, blocks=1),
+    "GAIL.train_every": Probe(6, steps=24),
     "past_share": Probe(steps=24),
     "reward_form": Probe(tf.nn.softplus),
 }
