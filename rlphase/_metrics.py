@@ -23,7 +23,8 @@ class Means:
         return [(name, count, total) for name, (count, total) in self._totals.items()]
 
     def drain(self) -> list[Total]:
-        totals, self._totals = self.totals(), {}
+        totals = self.totals()
+        self._totals = {}
         return totals
 
     def result(self) -> Row:

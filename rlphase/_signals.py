@@ -22,7 +22,8 @@ class _Uninterrupted(threading.local):
             vars(error)[_LEFT_HALF_DONE] = True
         self.depth -= 1
         if self.postponed is not None and not self.depth:
-            held, self.postponed = self.postponed, None
+            held = self.postponed
+            self.postponed = None
             held.deliver()
 
 
@@ -52,7 +53,8 @@ class HeldSignals:
                 self._handlers[number] = signal.signal(number, self._note)
 
     def _note(self, number: int, frame: FrameType | None) -> None:
-        again, self.received = self.received is not None, number
+        again = self.received is not None
+        self.received = number
         if again and uninterrupted.depth:
             uninterrupted.postponed = self
         elif again:

@@ -211,7 +211,8 @@ def _try_fast_calls() -> None:
     op_watch.start(_try_fast_calls)
     try:
         for count, write in enumerate(writes):
-            epoch, (before,) = op_watch.epoch, read()
+            epoch = op_watch.epoch
+            (before,) = read()
             write()
             if op_watch.epoch is epoch or before != count or read() != [count + 1]:
                 raise RuntimeError("a write to a variable went unnoticed")

@@ -73,11 +73,13 @@ def check_schema(value: Any, annotation: Any, where: str) -> None:
     """Requires a value to be what an annotation of `_format` says. Keys that it does not name are let through."""
     if typing.get_origin(annotation) is typing.NotRequired:
         (annotation,) = typing.get_args(annotation)
-    origin, arguments = typing.get_origin(annotation), typing.get_args(annotation)
+    origin = typing.get_origin(annotation)
+    arguments = typing.get_args(annotation)
     if origin in (typing.Union, types.UnionType):
         # The one alternative that the outer type picks can say where the fault lies.
         annotation = next((each for each in arguments if _has_outer_type(value, each)), arguments[0])
-        origin, arguments = typing.get_origin(annotation), typing.get_args(annotation)
+        origin = typing.get_origin(annotation)
+        arguments = typing.get_args(annotation)
     if not _has_outer_type(value, annotation):
         raise Damage(f"{where} cannot be {value!r:.100}")
     if typing.is_typeddict(annotation):
@@ -95,7 +97,8 @@ def check_schema(value: Any, annotation: Any, where: str) -> None:
 
 
 def _has_outer_type(value: Any, annotation: Any) -> bool:
-    origin, arguments = typing.get_origin(annotation), typing.get_args(annotation)
+    origin = typing.get_origin(annotation)
+    arguments = typing.get_args(annotation)
     if annotation is Any:
         return True
     if origin is Annotated:

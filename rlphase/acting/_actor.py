@@ -72,8 +72,11 @@ class Actor:
         self, situation: Situation, generator: np.random.Generator | None = None, steps: int = 0
     ) -> tuple[np.ndarray, list[np.ndarray]]:
         """Actions in the agent's form, and the next state. With a generator it explores, as it does after `steps`."""
-        codec, masks, chosen = self.preprocessor.actions, situation.observed.masks, situation.chosen
-        rows, random = len(situation.observed.leaves[0]), None
+        codec = self.preprocessor.actions
+        masks = situation.observed.masks
+        chosen = situation.chosen
+        rows = len(situation.observed.leaves[0])
+        random = None
         if generator is not None and (share := self.policy.random_share(steps)):
             random = generator.random(rows) < share
         count = 0 if random is None else int(np.count_nonzero(random))
@@ -149,7 +152,8 @@ class Actor:
 
     def initial_state(self, batch_size: int | tf.Tensor) -> Nest:
         """In tensors, and nested."""
-        state, earlier = self.policy.initial_state(batch_size), self.preprocessor.frame_stack - 1
+        state = self.policy.initial_state(batch_size)
+        earlier = self.preprocessor.frame_stack - 1
         if not earlier:
             return state
         shapes = [(frame, [batch_size, earlier, *frame.shape]) for frame in self.preprocessor.padding]
@@ -159,7 +163,8 @@ class Actor:
         """A checked copy of a user's state; or the initial one for None."""
         if state is None:
             return [np.repeat(leaf, rows, axis=0) for leaf in self._start]
-        leaves, shapes = tf.nest.flatten(state), [(rows, *leaf.shape[1:]) for leaf in self._start]
+        leaves = tf.nest.flatten(state)
+        shapes = [(rows, *leaf.shape[1:]) for leaf in self._start]
         if [np.shape(leaf) for leaf in leaves] != shapes:
             raise ValueError(
                 f"The state has shapes {[np.shape(leaf) for leaf in leaves]}, but this agent's has {shapes}. "

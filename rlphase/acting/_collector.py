@@ -66,7 +66,8 @@ class Collector:
         autoreset_mode: AutoresetMode | str | None = None,
         finite_rewards: bool = True,
     ) -> None:
-        observations, actions = actor.preprocessor.observations, actor.preprocessor.actions
+        observations = actor.preprocessor.observations
+        actions = actor.preprocessor.actions
         check_env(env, observations.space, actions.space)
         codec = ArrayCodec(observations, actions, space_of(env, "action"))
         options = StepOptions(autoreset_mode, finite_rewards)

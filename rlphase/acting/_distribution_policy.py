@@ -128,10 +128,8 @@ class DistributionPolicy(Policy):
         distribution: Any = self.distribution(outputs, masks)
         if self._single:
             return discrete_cloning_loss(distribution.logits, actions)
-        continuous, discrete = (
-            actions[:, : self._continuous_size],
-            tf.cast(actions[:, self._continuous_size :], tf.int32),
-        )
+        continuous = actions[:, : self._continuous_size]
+        discrete = tf.cast(actions[:, self._continuous_size :], tf.int32)
         losses = []
         if self._continuous_size:
             losses.append(gaussian_cloning_loss(Gaussian(distribution.mean, distribution.log_std), continuous))

@@ -134,7 +134,8 @@ class _Playthrough:
         """A vector env needs actions for its spare envs too. Those copy another env's, unless a mask may forbid it."""
         waiting = self._stepper.waiting
         rows = [row for row in range(self._stepper.count) if waiting is None or not waiting[row]]
-        observations, masks = now.leaves[0], now.masks
+        observations = now.leaves[0]
+        masks = now.masks
         assert masks is not None
         asked = [r for r in rows if r < self._rows_in_use or self._observations_have_masks or masks[r] is not None]
         prompts = {row: Prompt(observations[row], masks[row]) for row in asked or rows[:1]}

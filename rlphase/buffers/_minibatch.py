@@ -113,12 +113,14 @@ class UpdateContext:
     @contextlib.contextmanager
     def in_minibatch(self, index: tf.Tensor) -> Iterator[None]:
         """For the length of a block, the update is that of one of a rollout's minibatches."""
-        updates, calls = self.updates, self.calls
+        updates = self.updates
+        calls = self.calls
         self.updates = self.calls = updates + tf.cast(index, tf.int64)
         try:
             yield
         finally:
-            self.updates, self.calls = updates, calls
+            self.updates = updates
+            self.calls = calls
 
 
 @dataclasses.dataclass(frozen=True)

@@ -256,7 +256,7 @@ class Ring:
         size = min(self.written, self.capacity)
         tries = int(1.1 * count * size / self._drawable_count) + 8
         while True:
-            rows = (generator.random(tries) * size).astype(np.int64)
+            rows: np.ndarray = (generator.random(tries) * size).astype(np.int64)
             rows = rows[self._drawable[rows]]
             if len(rows) >= count:
                 return rows[:count]
@@ -287,7 +287,7 @@ class Ring:
 
     def transitions(self, rows: np.ndarray) -> Transitions:
         """The single steps from some rows, without their envs, states or stacked frames."""
-        following = self.next.take(rows)
+        following: np.ndarray = self.next.take(rows)
         return Transitions(
             env_ids=np.zeros(len(rows), np.int64),
             first=self.starts_episode(rows),

@@ -185,7 +185,8 @@ class _JoinedSequences(ReplayedSequences):
         if not has_state(network):
             return self._step(network, self._leaves(), actions, (), phase)
         windows = self._arrays.windows
-        start, stop = self._learned.start, self._learned.stop
+        start = self._learned.start
+        stop = self._learned.stop
 
         def both(sequences: tf.Tensor) -> tf.Tensor:
             following = tf.gather(sequences, windows.bootstrap - start, batch_dims=1)

@@ -231,9 +231,11 @@ def _space_arguments(space: Any) -> dict[str, Any]:
         return {"n": space.n, "start": space.start} | ({} if space.dtype == np.int64 else {"dtype": space.dtype.name})
     if isinstance(space, spaces.MultiDiscrete):
         return {"nvec": space.nvec, "start": space.start, "dtype": space.dtype.name}
-    low, high = np.asarray(space.low), np.asarray(space.high)
+    low = np.asarray(space.low)
+    high = np.asarray(space.high)
     if space.dtype.kind == "i" and not space.is_bounded():  # Whole numbers have no infinity.
-        low, high = np.where(space.bounded_below, low, -np.inf), np.where(space.bounded_above, high, np.inf)
+        low = np.where(space.bounded_below, low, -np.inf)
+        high = np.where(space.bounded_above, high, np.inf)
     return {"low": low, "high": high, "dtype": space.dtype.name}
 
 

@@ -96,7 +96,8 @@ def seeds_in(value: Any) -> list[int]:
         match = re.fullmatch(r"\s*(\d+)(?:\s*-\s*(\d+))?\s*", part)
         if match is None or int(match[1]) > int(match[2] or match[1]):
             raise ValueError(f"seeds must be like 3, 0-4 or 1,5,7; got {value!r}.")
-        first, last = int(match[1]), int(match[2] or match[1])
+        first = int(match[1])
+        last = int(match[2] or match[1])
         if len(seeds) + last - first >= MOST_SEEDS:
             raise ValueError(f"seeds must be at most {MOST_SEEDS:,} in number, got {value!r}.")
         seeds += range(first, last + 1)

@@ -137,7 +137,8 @@ def _warn_unless_repeated(plan: Plan, agent: Agent[Any], env: Any) -> None:
     """Says in what way a run from a config.json is not the recorded one, unless flags ask for another run."""
     if plan.record is None:
         return
-    first, second = plan.record, record_of(agent, env)
+    first = plan.record
+    second = record_of(agent, env)
     found = differences(settings_in(first), settings_in(second))
     reasons = []
     if any(name not in _SAME_RUN and not names_code(name, plan.given[name]) for name in plan.flags):

@@ -120,7 +120,8 @@ def module_of(name: str) -> ModuleType:
 
 
 def imported(name: str) -> Any:
-    module, member = module_of(name), name.partition(":")[2]
+    module = module_of(name)
+    member = name.partition(":")[2]
     if not hasattr(module, member):
         advice = advice_on(member, [each for each in vars(module) if not each.startswith("_")])
         raise ValueError(f"The module {module.__name__} has no {member!r}. {advice}")

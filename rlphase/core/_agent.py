@@ -302,9 +302,9 @@ class Agent(Generic[ConfigT]):
         return Critics([self.add_network(each, torso, head=head, dense=dense, beside="actions") for each in names])
 
     @overload
-    def add_target(self, name: str, source: Critics) -> Critics: ...
-    @overload
     def add_target(self, name: str, source: Network) -> Network: ...
+    @overload
+    def add_target(self, name: str, source: Critics) -> Critics: ...
     def add_target(self, name: str, source: Network | Critics) -> Network | Critics:
         """A copy of what `add_network` or `add_critics` gave, from a second call of its factories."""
         if isinstance(source, Critics):
@@ -542,7 +542,8 @@ class Agent(Generic[ConfigT]):
                 self._prepare_for(envs)
                 get_collector = functools.partial(self._collector, envs, options)
                 with run.running(), Feed(self.registry, self.clock, run, get_collector) as feed:
-                    steps_before, updates_before = self.steps, self.updates
+                    steps_before = self.steps
+                    updates_before = self.updates
                     self.train_loop(iter(feed))
         finally:
             self.buffer.expect_envs(1)

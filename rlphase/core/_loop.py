@@ -140,7 +140,8 @@ class Feed:
         return min(steps, self._run.steps_until_due)
 
     def _raise_held_error(self) -> None:
-        error, self._error = self._error, None
+        error = self._error
+        self._error = None
         if error is not None:
             raise error
 

@@ -51,7 +51,8 @@ class UntrainedWatch:
 
     def check(self) -> None:
         """Call it after `train_step`, when each optimizer that it uses has been called."""
-        reached, self._reached = self._reached, set()
+        reached = self._reached
+        self._reached = set()
         if not reached:
             return
         for name in sorted(reached & self._untrained(idle_optimizers_count=tf.executing_eagerly()).keys()):

@@ -93,5 +93,6 @@ def _same_kind(state: Any, other: Any) -> bool:
 
 
 def _same_state(state: Any, other: Any) -> bool:
-    parts, other_parts = tf.nest.flatten(state), tf.nest.flatten(other)
+    parts = tf.nest.flatten(state)
+    other_parts = tf.nest.flatten(other)
     return len(parts) == len(other_parts) and all(map(np.array_equal, parts, other_parts))

@@ -115,7 +115,8 @@ def _logged_errors(name: str) -> Iterator[io.StringIO]:
     logger = logging.getLogger(name)
     text = io.StringIO()
     handler = logging.StreamHandler(text)
-    level, propagate = logger.level, logger.propagate
+    level = logger.level
+    propagate = logger.propagate
     logger.addHandler(handler)
     logger.setLevel(logging.ERROR)
     logger.propagate = False

@@ -145,7 +145,8 @@ def _widened(value: tf.Tensor, space: Any) -> tf.Tensor:
     if space.dtype != np.float64:
         return value
     # The float32 nearest to a bound may lie outside the space.
-    low, high = -_float32_at_most(-space.low), _float32_at_most(space.high)
+    low = -_float32_at_most(-space.low)
+    high = _float32_at_most(space.high)
     return tf.cast(tf.minimum(tf.maximum(value, low), high), tf.float64)
 
 

@@ -150,7 +150,8 @@ class PastSteps:
 
     def _checked(self, columns: list[np.ndarray]) -> Steps:
         leaves = len(self._preprocessor.padding)
-        before, after = columns[:leaves], columns[leaves : 2 * leaves]
+        before = columns[:leaves]
+        after = columns[leaves : 2 * leaves]
         actions, terminated, *masks = columns[2 * leaves :]
         spec = Spec(self._preprocessor, (), {})
         rows = max(1, len(actions))

@@ -55,7 +55,7 @@ class Preprocessor:
         return self._features(leaves, next(iter(self.forms.values()), Form()), self.normalizer.scale)
 
     def inputs(self, network: Network | None, leaves: Leaves, beside: Nest = None) -> Nest:
-        """What `network` takes for these observations and, if it judges steps, the features `beside` them."""
+        """What `network` takes for these observations and, if it takes them, the features `beside` them."""
         form = self.forms.get(network, Form())
         scale = self.normalizer.widened if network in self.standardizing else self.normalizer.scale
         features = self._features(leaves, form, scale)

@@ -62,7 +62,8 @@ def call_with_flags(layer: Any, call: Callable[..., Any], phase: PhaseContext, a
             bound.arguments["phase"] = phase
         if "training" in names:
             bound.arguments["training"] = training_flag(layer, phase)
-        args, kwargs = bound.args, bound.kwargs
+        args = bound.args
+        kwargs = bound.kwargs
     if "training" in names or _ANY_KEYWORD not in names or layer in _rejecting_flag:
         return call(*args, **kwargs)
     if _keras_compat.is_stock(type(layer).call) and "training" not in kwargs:

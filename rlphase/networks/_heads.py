@@ -66,5 +66,6 @@ class ActionValueHead(Network):
         outputs = tf.reshape(self.dense(join(inputs)), [-1, *self._shape])
         if not self._dueling:
             return outputs, state
-        value, advantages = outputs[:, :1], outputs[:, 1:]
+        value = outputs[:, :1]
+        advantages = outputs[:, 1:]
         return value + advantages - tf.reduce_mean(advantages, axis=1, keepdims=True), state

@@ -148,7 +148,8 @@ class CustomRNN(Cell):
         whole = _last_step(self.layer(sequences))
         stepped = self.unroll(sequences, phase=EVAL)[0][:, -1]
         tolerance = 1e-4 if whole.dtype.size >= 4 else 3e-2
-        whole, stepped = tf.cast(whole, tf.float32), tf.cast(stepped, tf.float32)
+        whole = tf.cast(whole, tf.float32)
+        stepped = tf.cast(stepped, tf.float32)
         if whole.shape == stepped.shape and np.allclose(whole, stepped, atol=tolerance):
             return []
         return [self._refusal("gives other outputs step by step than on a whole sequence")]

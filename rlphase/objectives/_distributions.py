@@ -27,7 +27,8 @@ class Softmax(NamedTuple):
 
     def kl(self, other: "Softmax") -> tf.Tensor:
         """KL(self || other)."""
-        own, others = tf.nn.log_softmax(self.logits), tf.nn.log_softmax(other.logits)
+        own = tf.nn.log_softmax(self.logits)
+        others = tf.nn.log_softmax(other.logits)
         return tf.reduce_sum(tf.exp(own) * (own - others), axis=-1)
 
 

@@ -45,7 +45,8 @@ def project(returns: tf.Tensor, probabilities: tf.Tensor, support: Any) -> tf.Te
     """
     check_same_shape(returns=returns, probabilities=probabilities)
     support = tf.cast(support, tf.float32)
-    atoms, rows = support.shape[0], tf.shape(returns)[0]
+    atoms = support.shape[0]
+    rows = tf.shape(returns)[0]
     position = (returns - support[0]) / (support[-1] - support[0]) * (atoms - 1)
     position = tf.clip_by_value(position, 0.0, atoms - 1.0)
     lower = tf.minimum(tf.floor(position), atoms - 2.0)

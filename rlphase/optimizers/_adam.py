@@ -42,8 +42,11 @@ class Adam(WithLearningRate):
         check_rate("weight_decay", weight_decay)
         if clip_norm is not None:
             check_rate("clip_norm", clip_norm, above=True)
-        self._weight_decay, self._clip_norm = weight_decay, clip_norm
-        self._beta_1, self._beta_2, self._epsilon = beta_1, beta_2, epsilon
+        self._weight_decay = weight_decay
+        self._clip_norm = clip_norm
+        self._beta_1 = beta_1
+        self._beta_2 = beta_2
+        self._epsilon = epsilon
 
     def _prepare(self, served: Served, seed: int) -> None:
         super()._prepare(served, seed)

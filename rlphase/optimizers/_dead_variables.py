@@ -44,7 +44,8 @@ class _Watched:
 
     def is_dead(self, moves: int) -> bool:
         if (checksum := _checksum(self._variable)) != self._checksum:
-            self._checksum, self._moved_at = checksum, moves
+            self._checksum = checksum
+            self._moved_at = moves
             # In a long run, a single number such as a critic's last bias comes back to the same value by chance.
             self._needs_second_look = self._variable.shape.num_elements() == 1
             return False

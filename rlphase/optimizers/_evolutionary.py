@@ -25,7 +25,8 @@ class Evolutionary(WithLearningRate, Random):
         check_rate("samples", samples, 1)
         if seed is not None:
             check_count("seed", seed, minimum=0)
-        self._samples, self._seed = samples, seed
+        self._samples = samples
+        self._seed = seed
 
     def compute_step(self, problem: Problem) -> Tensors:
         size = sum(math.prod(variable.shape) for variable in problem.variables)

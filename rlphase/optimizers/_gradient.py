@@ -41,7 +41,8 @@ class Gradient(Optimizer):
                 check_number("learning_rate", float(tf.convert_to_tensor(rate)), 0.0)
         if clip_norm is not None:
             check_rate("clip_norm", clip_norm, above=True)
-        self._keras, self._clip_norm = keras_optimizer, clip_norm
+        self._keras = keras_optimizer
+        self._clip_norm = clip_norm
 
     @property
     def learning_rate(self) -> float | None:

@@ -52,7 +52,8 @@ class ScalingTape:
         fits = tf.math.is_finite(_largest(scaled))
 
         def unscaled(gradient: Any, fallback: Any) -> tf.Tensor:
-            gradient, fallback = tf.convert_to_tensor(gradient), tf.convert_to_tensor(fallback)
+            gradient = tf.convert_to_tensor(gradient)
+            fallback = tf.convert_to_tensor(fallback)
             return tf.where(fits, gradient / tf.cast(scale, gradient.dtype), fallback)
 
         return [None if first is None else unscaled(second, first) for first, second in zip(plain, scaled)]

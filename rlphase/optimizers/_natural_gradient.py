@@ -26,7 +26,9 @@ class NaturalGradient(Optimizer):
         check_rate("max_kl", max_kl)
         check_rate("iterations", iterations, 1)
         check_rate("damping", damping)
-        self._max_kl, self._iterations, self._damping = max_kl, iterations, damping
+        self._max_kl = max_kl
+        self._iterations = iterations
+        self._damping = damping
 
     def compute_step(self, problem: Problem) -> Tensors:
         task = problem._task
@@ -72,7 +74,8 @@ def _conjugate_gradient(
         product = times(direction)
         error = _dot(residual, residual)
         length = tf.math.divide_no_nan(error, tf.maximum(_dot(direction, product), 0))
-        solution, residual = solution + length * direction, residual - length * product
+        solution = solution + length * direction
+        residual = residual - length * product
         return index + 1, solution, residual, residual + _dot(residual, residual) / error * direction
 
     start = (tf.constant(0), tf.zeros_like(target), target, target)

@@ -36,7 +36,8 @@ def attach(
 
 def also_train(optimizer: Optimizer, network: Network) -> None:
     """Adds a network to those that an attached optimizer trains. Its slots start again."""
-    served, attachment = optimizer._served, optimizer._attachment
+    served = optimizer._served
+    attachment = optimizer._attachment
     assert served is not None and attachment is not None
     if optimizer._has_been_called:
         raise ValueError("This optimizer has begun to train. Add the network in the agent's constructor.")

@@ -24,7 +24,9 @@ class Synchronization(Optimizer):
     def __init__(self, source: Sequence[Any], tau: Rate = 1.0, every: Rate = 1) -> None:
         check_rate("tau", tau, 0.0, 1.0)
         check_rate("every", every, 1)
-        self._source, self._tau, self._every = raw_variables("source", source), tau, every
+        self._source = raw_variables("source", source)
+        self._tau = tau
+        self._every = every
 
     def _prepare(self, served: Served, seed: int) -> None:
         served.check_counterpart("the source", self._source)

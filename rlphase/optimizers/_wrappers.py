@@ -50,7 +50,8 @@ class Clip(Wrapper):
         check_rate("threshold", threshold, above=True)
         if mode not in ("global_norm", "norm", "value"):
             raise ValueError(f'mode must be "global_norm", "norm" or "value", got {mode!r}.')
-        self._threshold, self._mode = threshold, mode
+        self._threshold = threshold
+        self._mode = mode
 
     def _run(self, task: Task) -> Outcome:
         outcome = self._wrapped[0]._run(task)
@@ -93,7 +94,9 @@ class LineSearch(Wrapper):
         check_rate("backtrack", backtrack, 0.0, 1 - 1e-6, above=True)
         if max_kl is not None:
             check_rate("max_kl", max_kl)
-        self._iterations, self._backtrack, self._max_kl = iterations, backtrack, max_kl
+        self._iterations = iterations
+        self._backtrack = backtrack
+        self._max_kl = max_kl
         self._needs_kl = max_kl is not None
 
     def _run(self, task: Task) -> Outcome:
@@ -147,7 +150,8 @@ class Subsample(Wrapper, Random):
         check_number("fraction", fraction, 0.0, 1.0, above=True)
         if seed is not None:
             check_count("seed", seed, minimum=0)
-        self._fraction, self._seed = fraction, seed
+        self._fraction = fraction
+        self._seed = seed
 
     def _run(self, task: Task) -> Outcome:
         leaves = [leaf for leaf in tf.nest.flatten((task.batch, task.reference)) if leaf is not None]

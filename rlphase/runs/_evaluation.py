@@ -86,7 +86,9 @@ def evaluate_unless_stopped(
     autoreset_mode: AutoresetMode | str | None = None,
 ) -> Evaluation | None:
     """`evaluate`, which asks `stop()` after every env step. Once that is true, it gives up and returns None."""
-    returns, lengths, successes = [], [], []
+    returns = []
+    lengths = []
+    successes = []
     for played in play(
         agent,
         env,

@@ -94,7 +94,8 @@ def plot_return_distribution(agent: Any, observation: Any, state: Any = None, *,
         raise TypeError(f"A {type(agent).__name__} learns no distribution of returns. Pass a CategoricalDQN.")
     codec = agent.actor.preprocessor.observations
     outputs, _ = agent.predict(codec.nest([leaf[None] for leaf in codec.split(observation)]), state, phase=EVAL)
-    ax, support = _axes(ax), agent.support
+    ax = _axes(ax)
+    support = agent.support
     edges = np.append(support, 2 * support[-1] - support[-2]) - (support[1] - support[0]) / 2
     for action, (mass, mean) in enumerate(
         zip(outputs["probabilities"][0], outputs["q_values"][0]), agent.action_space.start

@@ -107,7 +107,8 @@ class Run:
     @contextlib.contextmanager
     def running(self) -> Iterator["Run"]:
         """Opens the folder and resumes. However the block ends, it saves what is sound."""
-        options, activity = self._options, self._activity
+        options = self._options
+        activity = self._activity
         with self._signals, self._agent.registry.guard.training(), contextlib.ExitStack() as cleanup:
             self.end = options.steps + (0 if options.resume else activity.count)
             if options.run_dir is not None:
@@ -156,7 +157,8 @@ class Run:
             self._saved_count = activity.count
 
     def _record(self) -> Record:
-        options, activity = self._options, self._activity
+        options = self._options
+        activity = self._activity
         run = {
             "activity": activity.name,
             "settings": {name: _file.described(value) for name, value in activity.settings.items()},
@@ -265,7 +267,8 @@ class Run:
 
     def _evaluate(self) -> Row | None:
         """None if a signal breaks it off."""
-        agent, options = self._agent, self._options
+        agent = self._agent
+        options = self._options
         env = options.eval_env
         assert env is not None
         needs_mode = is_vector(env) and not hasattr(env.unwrapped, "autoreset_mode")

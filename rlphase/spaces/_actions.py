@@ -133,7 +133,8 @@ def _limits(space: spaces.Box, dtype: type[np.floating]) -> tuple[np.ndarray, np
 
 def _has_bounds(space: spaces.Box) -> tuple[np.ndarray, np.ndarray]:
     """Which entries have a lower bound, and which an upper one. The extremes of a wide integer dtype count as none."""
-    low, high = space.low.ravel(), space.high.ravel()
+    low = space.low.ravel()
+    high = space.high.ravel()
     if space.dtype.kind == "f":
         return low.astype(np.float64) > -_NO_BOUND, high.astype(np.float64) < _NO_BOUND
     extremes = np.iinfo(space.low.dtype.name)

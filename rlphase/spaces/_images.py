@@ -89,7 +89,8 @@ def image_in(space: Any) -> Image | None:
     if not isinstance(space, spaces.Box) or not 2 <= len(space.shape) <= 4:
         return None
     axes = Axes.of(space.shape)
-    low, high = float(space.low.min()), float(space.high.max())
+    low = float(space.low.min())
+    high = float(space.high.max())
     if min(axes.size) < _SHORTEST_SIDE or low == high:
         return None
     if space.dtype in (np.uint8, np.bool_):
