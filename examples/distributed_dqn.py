@@ -10,7 +10,7 @@ import rlphase
 
 
 def torso():
-    """Not the default: on CartPole's standardised observations, DQN often lets the cart drift off the track."""
+    """Not the default: behind a leading BatchNorm, DQN often lets CartPole's cart drift off the track."""
     return [keras.layers.BatchNormalization(), rlphase.networks.MLP((64, 64), layer_norm=True)]
 
 
