@@ -1,6 +1,7 @@
 """Running means and standard deviations, which do not depend on how the values are cut into batches."""
 
 import copy
+import math
 
 import numpy as np
 
@@ -8,7 +9,8 @@ from rlphase._storage import _format
 from rlphase._storage._schema import Damage, check_rows
 
 _BLOCK = 256
-"""Values are screened for outliers in blocks of this many rows."""
+_MOST_WAITING = 2**20
+"""Values are screened for outliers in blocks of that many rows, or fewer if they would exceed this many numbers."""
 _TAIL = 16
 """The bulk of a block is what remains without the lowest and the highest sixteenth."""
 _FEWEST_FOR_BULK = 64
@@ -115,7 +117,8 @@ class RobustMoments:
     def __init__(self, shape: tuple[int, ...]) -> None:
         self.shape = shape
         self._summed = ScreenedMoments(shape)
-        self._block = np.empty((_BLOCK, *shape))
+        rows = min(_BLOCK, math.ceil(_MOST_WAITING / max(math.prod(shape), 1)))
+        self._block = np.empty((rows, *shape))
         self._waiting = 0
 
     @property
@@ -123,7 +126,7 @@ class RobustMoments:
         return self._summed.count + self._waiting
 
     def add(self, values: np.ndarray) -> None:
-        while len(values) >= (room := _BLOCK - self._waiting):
+        while len(values) >= (room := len(self._block) - self._waiting):
             self._block[self._waiting :] = values[:room]
             self._summed.add(self._block)
             self._waiting = 0

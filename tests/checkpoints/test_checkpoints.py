@@ -17,6 +17,7 @@ from rlphase import _keras_compat
 from rlphase._storage import _archive
 from rlphase.building import _form_search
 from rlphase.checkpoints import _file, _migrations
+from rlphase.checkpoints._registry import LEARNERS
 from rlphase.networks import MLP
 from rlphase.optimizers import Adam, Clip
 from tests.kit import (
@@ -174,10 +175,9 @@ def test_a_full_disk_spares_the_last_checkpoint(saved, monkeypatch):
 
 
 def test_saving_streams_the_replay(tmp_path):
-    env = Wander(spaces.Box(0, 255, (100_000,), np.uint8))
-    agent = small(
-        "DQN", env, torso=lambda: layers.Lambda(lambda x: x[:, :1]), settings={"warmup_steps": 999, "epsilon": 1.0}
-    )
+    env = Wander(spaces.Box(0, 255, (250, 400, 1), np.uint8))
+    settings = {"warmup_steps": 999, "epsilon": 1.0}
+    agent = small("DQN", env, torso=lambda: layers.Lambda(lambda x: x[:, 0, 0]), settings=settings)
     agent.train(env, 200, progress=False)
     tracemalloc.start()
     agent.save(tmp_path / "large")
@@ -232,10 +232,12 @@ def test_format_version_1_of_the_other_agents_opens_whole(name, tmp_path):
     agent.restore(fixture)
     agent.save(tmp_path / "again")
     migrated, again = (
-        tf.nest.flatten(_file.read(path) | dict.fromkeys(("defaults", "forms", "architecture", "recipe")))
+        _file.read(path) | dict.fromkeys(("defaults", "forms", "architecture", "recipe"))
         for path in (fixture, tmp_path / "again")
     )
-    assert identical(migrated, again)
+    # The learner kept no statistics of observations then. They start anew.
+    assert again["parts"][LEARNERS + "preprocessor"]["moments"].pop()["count"] == 0
+    assert identical(tf.nest.flatten(migrated), tf.nest.flatten(again))
     assert agent.train(env, 5, progress=False)[-1]["steps"] == 16
 
 
