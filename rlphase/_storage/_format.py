@@ -70,8 +70,8 @@ class Layer(TypedDict):
 class Form(TypedDict):
     """How a network takes its inputs. The fields are those of `Form` in inputs/_input_forms.py."""
 
-    ids: list[Any]
-    keys: list[Any] | None
+    ids: list[tuple[int, list[int]]]
+    keys: tuple[int | str, int | str] | None
     embeds_first: bool
 
 

@@ -6,7 +6,7 @@ observation.
 
 import dataclasses
 from collections.abc import Mapping
-from typing import NamedTuple, Self, TypeAlias
+from typing import Any, NamedTuple, Self, TypeAlias
 
 import numpy as np
 import tensorflow as tf
@@ -57,8 +57,9 @@ class Form:
 
     def as_data(self) -> _format.Form:
         """The form as a checkpoint keeps it, which is also what JSON reads back."""
-        ids = [[index, list(map(int, shape))] for index, shape in sorted(self.ids.items())]
-        return {"ids": ids, "keys": None if self.keys is None else list(self.keys), "embeds_first": self.embeds_first}
+        ids: Any = [[index, list(map(int, shape))] for index, shape in sorted(self.ids.items())]
+        keys: Any = None if self.keys is None else list(self.keys)
+        return {"ids": ids, "keys": keys, "embeds_first": self.embeds_first}
 
     @classmethod
     def from_data(cls, data: _format.Form) -> Self:

@@ -222,7 +222,7 @@ def test_stacked_frames_reach_the_network_oldest_first():
     )
     seen.clear()
     agent.train(Counting(4), 4, progress=False)
-    acted, learned = seen[:4], seen[-2]
+    acted, learned = seen[:4], seen[-1]
     assert acted == [[[0, 0, 0]], [[0, 0, 1]], [[0, 1, 2]], [[1, 2, 3]]]
     assert {tuple(row) for row in learned} == {tuple(rows[0]) for rows in acted}
 

@@ -126,7 +126,6 @@ def test_a_loop_of_ones_own_on_nested_observations_with_an_image(name):
     assert {len(output) for output in agent.predict(batch, phase=EVAL)[0].values()} == {3}
 
 
-PROBE = TRAIN.probe()
 DROQ = {"phases": Phases(target=EXPLORE, critic_in_actor_loss=EXPLORE)}
 
 
@@ -144,7 +143,7 @@ DROQ = {"phases": Phases(target=EXPLORE, critic_in_actor_loss=EXPLORE)}
             "SAC",
             {},
             {
-                "actor": [(EVAL, 8), (PROBE, 8), (TRAIN, 8)],
+                "actor": [(EVAL, 8), (TRAIN, 8)],
                 "critic_2": [(TRAIN, 8), (EVAL, 8)],
                 "target_critic_1": [(EVAL, 8)],
             },
@@ -153,7 +152,7 @@ DROQ = {"phases": Phases(target=EXPLORE, critic_in_actor_loss=EXPLORE)}
         (
             "SAC",
             {"joined_pass": True},
-            {"actor": [(EVAL, 8), (PROBE, 8), (TRAIN, 8)], "critic_1": [(TRAIN, 16), (EVAL, 8)]},
+            {"actor": [(EVAL, 8), (TRAIN, 8)], "critic_1": [(TRAIN, 16), (EVAL, 8)]},
         ),
         (
             "TD3",
@@ -185,7 +184,7 @@ def test_each_pass_of_an_update_runs_in_the_phase_of_the_table(name, settings, e
     assert {key: recorded(agent.networks[key]) for key in expected} == expected
     agent.summary()
     table = capsys.readouterr().out
-    assert all(repr(phase) in table for passes in expected.values() for phase, _ in passes if phase != PROBE)
+    assert all(repr(phase) in table for passes in expected.values() for phase, _ in passes)
     assert ("target" in table) != ("joined_pass" in settings)
 
 

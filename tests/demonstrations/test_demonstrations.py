@@ -12,7 +12,7 @@ import tensorflow as tf
 from gymnasium import spaces
 
 from rlphase import Demonstrations
-from rlphase.demonstrations._encoding import Expert
+from rlphase.imitation._steps import Expert
 from rlphase.inputs._preprocessor import Preprocessor
 from tests.kit import ROOT, TORQUE, TWO, VECTOR, Wander, identical
 
