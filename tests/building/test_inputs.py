@@ -65,7 +65,8 @@ def no_wide_one_hots(monkeypatch):
 @pytest.mark.parametrize("name", AGENTS)
 def test_every_agent_trains_a_large_embedding_without_one_hots(name, no_wide_one_hots):
     env = Wander(WORDS, TORQUE if name in ("SAC", "TD3", "XQC") else TWO)
-    settings = {"PPO": ROLLOUT, "TRPO": ROLLOUT, "PQN": ROLLOUT, "TD3": {"policy_delay": 1}}.get(name)
+    undelayed = {"policy_delay": 1}
+    settings = {"PPO": ROLLOUT, "TRPO": ROLLOUT, "PQN": ROLLOUT, "TD3": undelayed, "XQC": undelayed}.get(name)
     agent = small(name, env, torso=lambda: [layers.Embedding(50_000, 2, name="table")], settings=settings)
     tables = [unwrap(net, name="table").embeddings for key, net in agent.networks.items() if "target" not in key]
     before = values(tables)
