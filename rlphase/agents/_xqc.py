@@ -53,7 +53,7 @@ class XQCConfig(SoftConfig):
 
     @classmethod
     def published(cls, **changes: Any) -> Self:
-        """The settings of the paper, for a million steps in episodes of 1,000. A step costs some 20 times as much."""
+        """The settings of the paper, for a million steps in episodes of 1,000. They call for a GPU."""
         rate = Linear(3e-4, 3e-5, 1_000_000)
         settings: dict[str, Any] = {
             "discount": 0.995,
@@ -73,7 +73,7 @@ class XQCConfig(SoftConfig):
 
 
 class XQC(SoftActorCritic[XQCConfig]):
-    """XQC for bounded Box actions, which learns from far fewer steps than SAC.
+    """XQC for bounded Box actions, which is designed to learn from fewer steps than SAC.
 
     Its networks are "actor", "critic_1" and "critic_2", and "target_critic_1" and "target_critic_2". In its own dense
     layers, each unit's weights keep a length of 1. A torso of yours is trained as it is.
