@@ -267,7 +267,12 @@ def _trace(network: Network, inputs: Any, phase: PhaseContext) -> list[tuple[Any
     with _outputs_noted() as seen:
         seen.append((network, network(inputs, phase=phase)[0]))
     leaves = [(layer, leaf) for layer, outputs in seen for leaf in tf.nest.flatten(outputs) if hasattr(leaf, "numpy")]
-    return [(layer, leaf.numpy()) for layer, leaf in leaves if leaf.shape[:1] == [ROWS]]
+    return [(layer, _comparable(leaf)) for layer, leaf in leaves if leaf.shape[:1] == [ROWS]]
+
+
+def _comparable(tensor: tf.Tensor) -> np.ndarray:
+    """A tensor as an array. NumPy 1 cannot compare bfloat16."""
+    return np.asarray(tf.cast(tensor, tf.float32) if tensor.dtype == tf.bfloat16 else tensor)
 
 
 def _first_difference(first: list, second: list, rows: slice) -> str | None:
