@@ -36,4 +36,5 @@ def test_help_describes_each_public_name_and_method():
                     key for key, value in vars(base).items() if inspect.isfunction(value) or type(value) is property
                 ]
                 public |= {f"{name}.{key}": getattr(kind, key) for key in members if not key.startswith("_")}
-    assert [name for name, value in public.items() if not inspect.getdoc(value)] == []
+    aliases = runpy.run_path(str(ROOT / "docs" / "make_reference.py"))["TYPES"]  # They can have no docstring.
+    assert [name for name, value in public.items() if not inspect.getdoc(value) and name not in aliases] == []

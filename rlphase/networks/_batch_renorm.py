@@ -68,6 +68,7 @@ class BatchRenorm(keras.layers.Layer):
         return tf.cast(normalized * self.gamma + self.beta, self.compute_dtype)
 
     def compute_output_shape(self, input_shape: Any) -> Any:
+        """That of the inputs."""
         return input_shape
 
     def get_config(self) -> dict[str, Any]:
