@@ -109,7 +109,8 @@ class Collector:
         if self._situation is None:
             self._reset()
         start = self.steps
-        self._actor.runtime.hold_weights()
+        if count > self.count:  # For one step it would only cost time.
+            self._actor.runtime.hold_weights()
         try:
             while self.steps == start or (self.steps - start < count and not stop()):
                 self._step()

@@ -80,8 +80,8 @@ class Runtime:
 
     def release_weights(self) -> None:
         """Goes back to reading the weights for each call."""
-        self._held = None
-        if has_fast_calls():
+        if self._held is not None:
+            self._held = None
             op_watch.stop(self)
 
     def _weights(self, program: NumPyProgram) -> Values:

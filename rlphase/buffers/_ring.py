@@ -153,33 +153,39 @@ class Ring:
     def _place(self, transitions: Transitions) -> _Placement:
         """Gives transitions their positions, until one would overwrite a row that an earlier one links to."""
         placement = _Placement()
-        oldest_needed = self.written
+        # This loop runs for every step of every env, so it keeps to local names and calls no function of its own.
+        observations = placement.observations
+        next_observations = placement.next_observations
+        chains = self._chains
+        window = self._window
+        has_sequences = window > ONE_STEP
         reach = self.capacity - _MOST_ROWS_OF_A_STEP
-        for index, (env_id, first) in enumerate(zip(transitions.env_ids.tolist(), transitions.first.tolist())):
-            if self.written - oldest_needed > reach:
+        written = oldest_needed = self.written
+        for env_id, first in zip(transitions.env_ids.tolist(), transitions.first.tolist()):
+            if written - oldest_needed > reach:
                 break
-            chain = self._chains[env_id]
+            chain = chains[env_id]
             if chain and chain[0] < oldest_needed:
-                if self.written - chain[0] > reach:  # The ring has caught up with an idle env.
+                if written - chain[0] > reach:  # The ring has caught up with an idle env.
                     chain.clear()
                 else:
                     oldest_needed = chain[0]
             if first or not chain:
-                placement.openings.append(index)
+                placement.openings.append(len(observations))
                 if chain:
-                    placement.episode_links.append((chain[-1], self.written))
-                self._extend(chain, placement)
-            placement.observations.append(chain[-1])
-            placement.next_observations.append(self.written)
-            self._extend(chain, placement)
+                    placement.episode_links.append((chain[-1], written))
+                chain.append(written)
+                written += 1
+                if has_sequences and len(chain) >= window:
+                    placement.completed.append(chain[-window])
+            observations.append(chain[-1])
+            next_observations.append(written)
+            chain.append(written)
+            written += 1
+            if has_sequences and len(chain) >= window:
+                placement.completed.append(chain[-window])
+        self.written = written
         return placement
-
-    def _extend(self, chain: collections.deque[int], placement: _Placement) -> None:
-        """Gives the next position to an env's chain."""
-        chain.append(self.written)
-        self.written += 1
-        if ONE_STEP < self._window <= len(chain):
-            placement.completed.append(chain[-self._window])
 
     def _rows(self, positions: list[Any]) -> np.ndarray:
         return np.array(positions, np.int64) % self.capacity
