@@ -1,14 +1,16 @@
 """Writes reference.md from the docstrings that `help()` shows. Run it after changing a public name or a setting."""
 
+import collections
 import dataclasses
 import inspect
 from pathlib import Path
 
 import rlphase
-from rlphase._settings import settings_of
+from rlphase._settings import Setting, settings_of
 
 MODULES = [rlphase, *(each for name in rlphase.__all__ if inspect.ismodule(each := getattr(rlphase, name)))]
-CONFIGS = [getattr(rlphase, name) for name in rlphase.__all__ if name.endswith("Config")]
+AGENTS = {getattr(rlphase, name): name.removesuffix("Config") for name in rlphase.__all__ if name.endswith("Config")}
+"""The name of each agent, by its config class."""
 WITH_METHODS = ("Agent", "DQN", "CategoricalDQN", "PPO", "SAC", "TD3", "GAIL", "AIRL", "Demonstrations")
 TYPES = {
     "AnyOptimizer": "The type of an argument that takes one of rlphase's optimizers, or one of Keras'.",
@@ -17,29 +19,54 @@ TYPES = {
 }
 OPENING = """# Reference
 
-Every public name and setting. These are kept in every later release; everything else is private. `help()` on a name
-describes each argument:
+This page lists every public name and setting. They are kept in every later release, and everything else is private.
+`help()` on a name, as in `help(rlphase.DQN)`, describes each of its arguments.
 
-```python
-import rlphase
+## Settings
 
-help(rlphase.DQN)
-help(rlphase.DQNConfig)
-```
-"""
-ABOUT_SETTINGS = """## Settings
+Each agent has a config class: {configs}.
+Pass one as `config=rlphase.DQNConfig(discount=0.9)`. Learning rates, `epsilon`, `clip`, `entropy_weight` and the like
+take a number or a [schedule](optimizers.md#rates-and-schedules).
 
-Pass them as `config=rlphase.DQNConfig(discount=0.9)`. Learning rates, `epsilon`, `clip`, `entropy_weight` and the like
-take a number or a [schedule](optimizers.md#rates-and-schedules). Each table leaves out the settings of every agent.
+An agent has the settings under every heading that names it. The brackets give the default, and then the agents that
+have another.
 """
 
 
-def table(title: str, header: tuple[str, ...], rows: list[tuple[str, ...]]) -> str:
-    lines = [" | ".join(cell.replace("|", r"\|") for cell in row) for row in (header, *rows)]
-    return "\n".join([title, "", f"| {lines[0]} |", "|---" * len(header) + "|", *(f"| {x} |" for x in lines[1:]), ""])
+def section(title: str, entries: list[str]) -> str:
+    return "\n".join([f"### {title}", "", *(f"- {entry}" for entry in entries), ""])
+
+
+def default_of(name: str, configs: list[type]) -> str:
+    """The most common default of a setting among the configs, and then those of the agents that differ."""
+    agents_by_default = collections.defaultdict(list)
+    for config in configs:
+        (setting,) = (each for each in settings_of(config) if each.name == name)
+        agents_by_default[setting.default].append(AGENTS[config])
+    usual, *others = sorted(agents_by_default, key=lambda default: -len(agents_by_default[default]))
+    return "; ".join([usual, *(f"{', '.join(agents_by_default[default])}: {default}" for default in others)])
+
+
+def settings_under(base: type, inherited: list[Setting]) -> list[str]:
+    """A section with the settings that a config class adds or describes anew, and then those of its subclasses."""
+    configs = [config for config in AGENTS if issubclass(config, base)]
+    if not configs:
+        return []
+    known = {(each.name, each.description) for each in inherited}
+    entries = [
+        f"`{each.name}` ({default_of(each.name, configs)}): {each.description}"
+        for each in settings_of(base)
+        if (each.name, each.description) not in known
+    ]
+    title = ", ".join(AGENTS[config] for config in configs) if inherited else "Every agent"
+    sections = [section(title, entries)] if entries else []
+    for subclass in sorted(base.__subclasses__(), key=lambda each: (each.__module__, each.__name__)):
+        sections += settings_under(subclass, settings_of(base))
+    return sections
 
 
 def arguments(value: object) -> str:
+    """The parameters of one of rlphase's functions or constructors, in brackets; empty for anything else."""
     if inspect.isclass(value) and not issubclass(value, tuple):
         value = None if issubclass(value, rlphase.parts.Config) else value.__init__
     if not callable(value) or not getattr(value, "__module__", "").startswith("rlphase"):
@@ -50,49 +77,45 @@ def arguments(value: object) -> str:
             shown.append("*")
         if each.name not in ("self", "args", "kwargs") and not each.name.startswith("_"):
             shown.append({each.VAR_POSITIONAL: "*", each.VAR_KEYWORD: "**"}.get(each.kind, "") + each.name)
-    return f"`({', '.join(shown)})`" if shown or value.__name__ != "__init__" else ""
+    return f"({', '.join(shown)})" if shown or value.__name__ != "__init__" else ""
 
 
-def row(name: str, value: object) -> tuple[str, str, str]:
+def entry(name: str, value: object) -> str:
     if isinstance(value, rlphase.PhaseContext):
-        return f"`{name}`", "", "A [phase](phases.md)."
+        return f"`{name}`: A [phase](phases.md)."
     if name in TYPES:
-        return f"`{name}`", "", TYPES[name]
+        return f"`{name}`: {TYPES[name]}"
+    if name == "config_class":
+        return f"`{name}`: The class of the agent's config."
     summary = (inspect.getdoc(value) or "").split("\n\n")[0]
-    return f"`{name}`", arguments(value), " ".join(summary.split())
+    return f"`{name}{arguments(value)}`: {' '.join(summary.split())}"
 
 
 def names_in(module: object) -> str:
-    values = {name: getattr(module, name) for name in module.__all__}
-    rows = [row(name, value) for name, value in sorted(values.items()) if not inspect.ismodule(value)]
-    return table(f"### `{module.__name__}`", ("name", "arguments", ""), rows)
+    """The names of a module, but for the agents' configs, which the settings cover."""
+    entries = []
+    for name in sorted(module.__all__):
+        value = getattr(module, name)
+        if module is not rlphase and name in rlphase.__all__:
+            entries.append(f"`{name}`: Also in `rlphase`.")
+        elif not inspect.ismodule(value) and value not in list(AGENTS):
+            entries.append(entry(name, value))
+    return section(f"`{module.__name__}`", entries)
 
 
 def methods_of(kind: type) -> str:
-    """Those that it adds to its public base class."""
+    """The methods and attributes that a class adds to its public base class."""
     base = next((each for each in kind.__mro__[1:] if each.__name__ in rlphase.__all__), object)
-    rows = [row(name, getattr(kind, name)) for name in dir(kind) if name[0] != "_" and not hasattr(base, name)]
-    return table(f"### `{kind.__name__}`", ("name", "arguments", ""), rows)
-
-
-def settings_in(config: type, known: type | None) -> str:
-    """Those that `known` lacks, or has with another default."""
-    skipped = settings_of(known) if known else []
-    rows = [(f"`{each.name}`", each.default, each.description) for each in settings_of(config) if each not in skipped]
-    title = f"### `{config.__name__}`" if known else "### Every agent"
-    if known in CONFIGS:
-        title += f"\n\nThose of `{known.__name__}`, and:"
-    return table(title, ("setting", "default", ""), rows)
+    entries = [entry(name, getattr(kind, name)) for name in dir(kind) if name[0] != "_" and not hasattr(base, name)]
+    return section(f"`{kind.__name__}`", entries)
 
 
 def page() -> str:
-    assert all(len(settings_of(config)) == len(dataclasses.fields(config)) for config in CONFIGS)
-    bases = {config: config.__base__ if config.__base__ in CONFIGS else rlphase.parts.Config for config in CONFIGS}
-    sections = [OPENING, ABOUT_SETTINGS, settings_in(rlphase.parts.Config, None)]
-    sections += [settings_in(config, base) for config, base in bases.items()]
+    assert all(len(settings_of(config)) == len(dataclasses.fields(config)) for config in AGENTS)
+    sections = [OPENING.format(configs=", ".join(f"`{config.__name__}`" for config in AGENTS))]
+    sections += settings_under(rlphase.parts.Config, [])
     sections += ["## Names\n", *map(names_in, MODULES)]
-    sections += ["## Methods and attributes\n"]
-    sections += [methods_of(getattr(rlphase, name)) for name in WITH_METHODS if name in rlphase.__all__]
+    sections += ["## Methods and attributes\n", *(methods_of(getattr(rlphase, name)) for name in WITH_METHODS)]
     return "\n".join(sections)
 
 
