@@ -14,7 +14,8 @@ from tests.kit import ROOT
 
 PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted((ROOT / "docs").glob("*.md"))]
 TEXT = {page: page.read_text(encoding="utf-8") for page in PAGES}
-WITH_CODE = [page for page in PAGES if "```python" in TEXT[page] and page.name != "tutorial.md"]
+PAGES_TESTED_ELSEWHERE = ("tutorial.md", "distributed.md")
+WITH_CODE = [page for page in PAGES if "```python" in TEXT[page] and page.name not in PAGES_TESTED_ELSEWHERE]
 TESTED_ELSEWHERE = ("common", "play", "distributed_dqn", "distributed_actors")
 EXAMPLES = [[path.stem] for path in sorted((ROOT / "examples").glob("*.py")) if path.stem not in TESTED_ELSEWHERE]
 EXAMPLES += [["sac", "--variant", name] for name in ("crossq", "td3")]
