@@ -62,7 +62,7 @@ class Actor:
         self.runtime = Runtime(functools.partial(self.program), self._compiler, self._act_with)
         self._predict_program = functools.partial(self._predict)
         self._nested_start = self.initial_state(1)
-        self._start = [np.array(leaf) for leaf in tf.nest.flatten(self._nested_start)]
+        self._start = [np.asarray(leaf) for leaf in tf.nest.flatten(self._nested_start)]
 
     def deployed(self) -> "Actor":
         """An actor that acts as this one does, without the state that only learning needs."""

@@ -30,7 +30,7 @@ class Spec:
 
     def initial_state(self) -> list[np.ndarray]:
         """The networks' state for one env, as flat `[1, ...]` arrays."""
-        return [np.array(leaf) for network in self.networks for leaf in tf.nest.flatten(network.initial_state(1))]
+        return [np.asarray(leaf) for network in self.networks for leaf in tf.nest.flatten(network.initial_state(1))]
 
     @functools.cached_property
     def state_leaves(self) -> int:
