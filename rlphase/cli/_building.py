@@ -130,10 +130,22 @@ def make_agent(plan: Plan, env: Any, seed: int) -> Agent[Any]:
     own_names = settings_among(dict.fromkeys(OPTIONS), kind)
     if plan.option("widths") is not None and "widths" not in own_names:
         with warnings.catch_warnings(action="ignore"):  # The first agent has given them.
-            agent = build(torso=_default_torso_with(whole("widths", plan.option("widths")), agent))
+            torso = _default_torso_with(whole("widths", plan.option("widths")), agent)
+            agent = build(torso=torso, **_standardizing(plan, kind))
     if plan.option("learning_rate") is not None and "learning_rate" not in own_names:
         agent.registry.set_learning_rate(value_of("learning_rate", plan.option("learning_rate")))
     return agent
+
+
+def _standardizing(plan: Plan, kind: Any) -> dict[str, Any]:
+    """The config under which a given torso gets standardised observations, as the default one does.
+
+    It gives way to a flag or a TOML file, but not to a config.json, which lists every setting, chosen or not.
+    """
+    if "normalize_observations" in (plan.given if plan.record is None else plan.flags):
+        return {}
+    changed = dataclasses.replace(plan, given=plan.given | {"normalize_observations": True})
+    return {"config": constructor_arguments(changed, kind)["config"]}
 
 
 @contextlib.contextmanager

@@ -77,7 +77,13 @@ def test_flags_a_file_and_python_give_the_same_run(run, tmp_path):
         torso=lambda: rlphase.networks.MLP((3, 2), layer_norm=True),
         optimizer=Adam(Linear(0.1, 0.0, 40)),
         config=rlphase.DQNConfig(
-            compile="eager", warmup_steps=8, train_every=8, updates_per_train=1, batch_size=4, double=False
+            compile="eager",
+            warmup_steps=8,
+            train_every=8,
+            updates_per_train=1,
+            batch_size=4,
+            double=False,
+            normalize_observations=True,
         ),
         seed=3,
     ).train(env, 20, run_dir="python", progress=False)
@@ -107,6 +113,16 @@ def test_a_config_json_keeps_phases_schedules_keras_objects_and_a_drawn_seed(run
     agent.train(env, 8, run_dir="first", progress=False)
     assert "warning" not in run("train first/config.json")
     assert same_agents("first", f"runs/first-repeat/seed-{agent.seed}")
+
+
+def test_widths_keep_observations_standardised_unless_the_user_says_otherwise(run, tmp_path):
+    def normalizes(command):
+        run(f"train {command} --steps 0 --eval-episodes 0 --run-dir {(folder := len(list(tmp_path.iterdir())))}")
+        return json.loads((tmp_path / f"{folder}/seed-0/config.json").read_text())["config"]["normalize_observations"]
+
+    assert not normalizes("ppo CartPole-v1")
+    assert normalizes("0/seed-0/config.json --widths 2")
+    assert not normalizes("ppo CartPole-v1 --widths 2 --no-normalize-observations")
 
 
 def test_a_default_that_gives_way_is_not_taken_for_the_users_number(run, tmp_path):
