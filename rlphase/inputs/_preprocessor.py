@@ -1,5 +1,9 @@
 """From observations as they are stored to the inputs of a network."""
 
+import collections
+import math
+from collections.abc import Callable
+
 import numpy as np
 import tensorflow as tf
 from gymnasium import spaces
@@ -42,6 +46,7 @@ class Preprocessor:
         self.observations, self.actions = Observations(observation_space), Actions(action_space, defaults)
         self.frame_stack, self.masked = frame_stack, self.observations.has_mask
         self.normalizer = Normalizer(self.observations, normalize, defaults)
+        self._normalizes_stacks = frame_stack > 1 and bool(self.normalizer.variables) and defaults.at_least(3)
         self.watch = ScaleWatch(self.observations, self.normalizer)
         self.forms: dict[Network | None, Form] = {}
         self.standardizing: set[Network] = set()
@@ -62,22 +67,52 @@ class Preprocessor:
         return features if beside is None else form.arrange(features, beside, self.actions)
 
     def _features(self, leaves: Leaves, form: Form, scale: Scale) -> Nest:
+        if self._normalizes_stacks:
+            scale = self._sparing_padding(leaves, scale)
         return self.observations.nest(self.observations.features(leaves, scale, form.ids, self.frame_stack))
+
+    def _sparing_padding(self, stacks: Leaves, scale: Scale) -> Scale:
+        """`scale`, under which an earlier frame of zeros stays zeros, as it does in `Standardize`."""
+        boxes = self.normalizer.moments
+        entries = [tf.reshape(stacks[i], [-1, self.frame_stack, math.prod(boxes[i].shape)]) for i in boxes]
+        nonzero = tf.concat([tf.cast(each, tf.float32) != 0 for each in entries], axis=2)
+        is_earlier = np.arange(self.frame_stack) < self.frame_stack - 1
+        is_padding = ~tf.reduce_any(nonzero, axis=2) & is_earlier  # [B, frames]
+
+        def sparing(index: int, values: tf.Tensor) -> tf.Tensor:
+            rows = tf.reshape(is_padding, [-1] + [1] * (values.shape.rank - 1))
+            return tf.where(rows, 0.0, scale(index, values)) if index in boxes else scale(index, values)
+
+        return sparing
 
     def standardizer(self, form: Form, beside: str | None) -> Standardize:
         """A layer that standardises the Boxes among such inputs, by the normaliser's statistics."""
+        earlier = self.frame_stack - 1
+        stacks_seen: collections.Counter[int] = collections.Counter()
+
+        def frame_numbers(index: int) -> np.ndarray:
+            """From 1 on, and 0 for the newest. A second stack, that of the next observation, counts on."""
+            numbers = np.append(1 + earlier * stacks_seen[index] + np.arange(earlier), 0)
+            stacks_seen[index] += 1
+            return np.multiply.outer(numbers, self.normalizer.feature_numbers(index) > 0)
+
+        sources = self._places_of(self.normalizer.feature_numbers, form, beside)
+        layer = Standardize(sources, self._places_of(frame_numbers, form, beside))
+        self.normalizer.serve(layer)
+        return layer
+
+    def _places_of(self, numbers: Callable[[int], np.ndarray], form: Form, beside: str | None) -> list[np.ndarray]:
+        """Where the entries of each Box end up in the flat inputs. `numbers(index)` marks one frame's, or a stack's."""
 
         def numbered(index: int, values: tf.Tensor) -> tf.Tensor:
-            return zeroed(index, values) + self.normalizer.feature_numbers(index).astype(np.float32)
+            return tf.constant(np.resize(numbers(index), values.shape), tf.float32)
 
         def zeroed(index: int, values: tf.Tensor) -> tf.Tensor:
             return tf.zeros(values.shape)
 
-        # The features' numbers go the way of their values, through stacking and joining. All else cancels out.
+        # The numbers go the way of the values, through stacking and joining. All else cancels out.
         marked, blank = (tf.nest.flatten(self.examples(beside, scale).inputs(form)) for scale in (numbered, zeroed))
-        layer = Standardize([(one.numpy() - other.numpy())[0].astype(int) for one, other in zip(marked, blank)])
-        self.normalizer.serve(layer)
-        return layer
+        return [(one.numpy() - other.numpy())[0].astype(int) for one, other in zip(marked, blank)]
 
     def action_features(self, actions: tf.Tensor) -> tf.Tensor:
         """What a critic takes for a batch of actions: discrete ones as one-hots. Features stay as they are."""

@@ -51,12 +51,16 @@ class Standardize(Network):
     Args:
         sources: for each tensor of the flat inputs, without the batch axis, which feature of the observation each
             entry holds, counted from 1. An entry with 0, such as a pixel, a one-hot or an action, stays as it is.
+        frames: likewise, which of the earlier frames of a stack each such entry belongs to, or 0. A frame that is
+            all zeros is the padding before an episode. It gives zeros, wherever 0 lies in the features' units.
     """
 
-    def __init__(self, sources: Sequence[np.ndarray]) -> None:
+    def __init__(self, sources: Sequence[np.ndarray], frames: Sequence[np.ndarray]) -> None:
         super().__init__(dtype="float32")
         self._positions = tuple(position for position, source in enumerate(sources) if source.any())
         self._sources = tuple(sources[position] for position in self._positions)
+        self._frames = tuple(frames[position] for position in self._positions)
+        self._earlier_frames = int(max(frame.max() for frame in self._frames))
         self.statistics = [
             self.add_weight(
                 name=f"statistics_{position}", shape=(3, *source.shape), initializer="zeros", trainable=False
@@ -74,8 +78,20 @@ class Standardize(Network):
 
     def call(self, inputs: Any, state: Any, *, phase: PhaseContext) -> tuple[Any, Any]:
         tensors = tf.nest.flatten(inputs)
+        raw = [tensors[position] for position in self._positions]
         for position, (variable, source) in zip(self._positions, self.variables_and_sources()):
             clip = np.where(source, CLIP, np.inf).astype(np.float32)
             tensors[position] = standardized(tensors[position], variable, clip)
+        if self._earlier_frames:
+            for position, is_padding in zip(self._positions, self._padding_in(raw)):
+                tensors[position] = tf.where(is_padding, 0.0, tensors[position])
         tensors = [tf.cast(x, tf.float32) if x.dtype == tf.float64 else x for x in tensors]
         return tf.nest.pack_sequence_as(inputs, tensors), state
+
+    def _padding_in(self, raw: list[tf.Tensor]) -> list[tf.Tensor]:
+        """For each tensor, which of its entries belong to an earlier frame that has only zeros, in all the tensors."""
+        frames = np.concatenate([frame.ravel() for frame in self._frames])
+        entries = np.argsort(frames)[np.count_nonzero(frames == 0) :].reshape(self._earlier_frames, -1)
+        flat = [tf.reshape(tf.cast(x, tf.float32), [-1, frame.size]) for x, frame in zip(raw, self._frames)]
+        largest = tf.reduce_max(tf.gather(tf.abs(tf.concat(flat, axis=1)), entries, axis=1), axis=2)  # [B, frames]
+        return [(tf.gather(largest, np.maximum(frame - 1, 0), axis=1) == 0) & (frame > 0) for frame in self._frames]

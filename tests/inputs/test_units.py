@@ -24,8 +24,8 @@ def in_units(name, units=UNITS, offsets=OFFSETS):
     return gym.wrappers.TransformObservation(env_for(name), lambda seen: offsets + units * seen, WIDE)
 
 
-def trained(name, env):
-    agent = small(name, env, torso=None)
+def trained(name, env, **settings):
+    agent = small(name, env, torso=None, settings=settings)
     agent.train(env, 32, progress=False)
     return agent
 
@@ -38,6 +38,16 @@ def outputs(agent, observations):
 def test_every_agent_learns_the_same_in_any_units(name):
     plain, other = trained(name, in_units(name, 1, np.zeros(3))), trained(name, in_units(name))
     assert plain.updates and len(np.unique(outputs(plain, PROBES))) > len(PROBES)
+    assert outputs(other, OFFSETS + UNITS * PROBES) == pytest.approx(outputs(plain, PROBES), abs=2e-3)
+
+
+@pytest.mark.parametrize(
+    ("name", "settings"),
+    [("PPO", {}), ("SAC", {}), ("DQN", {"normalize_observations": True, "epsilon": 1.0})],
+)
+def test_the_padding_of_a_stack_is_the_same_in_any_units(name, settings):
+    plain = trained(name, in_units(name, 1, np.zeros(3)), frame_stack=3, **settings)
+    other = trained(name, in_units(name), frame_stack=3, **settings)
     assert outputs(other, OFFSETS + UNITS * PROBES) == pytest.approx(outputs(plain, PROBES), abs=2e-3)
 
 
@@ -99,6 +109,25 @@ def test_only_boxes_are_standardised_and_only_for_default_torsos():
     preprocessor = agent.actor.preprocessor
     assert preprocessor.inputs(agent.networks["actor"], leaves)["a"].numpy().tolist() == [[10, 7, 16, 9]]
     assert preprocessor.features(leaves)["c"].numpy().tolist() == [[40, 1e6]]
+
+
+@pytest.mark.parametrize("normalize", [False, True])
+def test_padding_is_an_earlier_frame_in_which_every_box_is_zero(normalize):
+    space = spaces.Tuple([spaces.Box(0, 9, (1, 2)), spaces.Box(0, 9, (), np.int64)])
+    observations = np.float32([[[1, 2], [3, 6]]]).reshape(2, 1, 2), np.array([2, 4])
+    settings = {"frame_stack": 4, "normalize_observations": normalize, "act_with": "numpy"}
+    agent = filled("DQN", space, observations, settings=settings, mode="graph")
+    leaves = [np.float32([[0, 0], [0, 0], [0, 4], [0, 0]]).reshape(1, 4, 1, 2), np.array([[0, 3, 0, 0]])]
+    first, second = agent.actor.preprocessor.features(leaves) if normalize else seen_by(agent, "online", leaves)
+    assert np.array_equal(first, [[[[0, -2, -2, -2], [0, -2, 0, -2]]]])
+    assert np.array_equal(second, [[0, 0, -3, -3]])
+    assert agent.actor.why_tensorflow(explore=False) is None
+
+
+def test_the_stack_of_the_next_observation_has_its_own_padding():
+    agent = filled("DQN", spaces.Box(0, 9, (1,)), np.float32([[2], [4]]), settings={"frame_stack": 2})
+    agent.add_network("pair", beside="next_observations")
+    assert seen_by(agent, "pair", [np.float32([[[0], [2]]])], tf.constant([[2.0, 4.0]])) == [[[0, -1, -1, 1]]]
 
 
 def test_numpy_and_an_export_take_the_offset_off_first(tmp_path):
