@@ -13,6 +13,7 @@ from rlphase import _keras_compat
 from rlphase._defaults import Defaults
 from rlphase._types import Factory, Nest
 from rlphase.building._audit import check_factory, inspect_network
+from rlphase.building._batch_norm_start import new_batch_norms, start_statistics
 from rlphase.building._default_torsos import check_pixel_ranges, default_torso
 from rlphase.building._form_search import Built, batch_shape, build_on, find_form, torso_of
 from rlphase.inputs._input_forms import Examples, Form
@@ -198,6 +199,19 @@ class NetworkMaker:
     def example_for(self, network: Network) -> Nest:
         """A batch of plausible inputs for a network."""
         return self._plans[network].examples.inputs(self._preprocessor.forms[network])
+
+    def new_batch_norms(self) -> dict[Network, list[Any]]:
+        """For each network with a user's torso, and its target, the BatchNorm layers that have yet to see data."""
+        own = [network for network, plan in self._plans.items() if plan.name not in self.default_torsos]
+        targets = [target for target, source in self.sources.items() if source in own]
+        return {network: norms for network in own + targets if (norms := new_batch_norms(network))}
+
+    def start_batch_norms(self, norms: dict[Network, list[Any]]) -> None:
+        """Starts the moving statistics of such layers from the observations so far."""
+        for network, layers in norms.items():
+            plan = self._plans[self.sources.get(network, network)]
+            examples = self._preprocessor.examples(plan.beside, self._preprocessor.normalizer.typical)
+            start_statistics(network, layers, examples.inputs(self._preprocessor.forms[network]))
 
 
 def _critic_torso(torso: Factory, dense: Factory, examples: Examples) -> Any:

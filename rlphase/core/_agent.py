@@ -665,11 +665,15 @@ class Agent(Generic[ConfigT]):
         normalizer = self._preprocessor.normalizer
         if not source.on_policy or normalizer.gives_zeros:
             normalizer.publish_if_due()
+        new_batch_norms = {} if self.updates else self._maker.new_batch_norms()
+        if not source.on_policy:
+            self._maker.start_batch_norms(new_batch_norms)
         totals = []
         while source.updates_due:
             totals += self._updater.run(source.sample(generator, self.steps), self.seed)
         if source.on_policy:  # Only now: a rollout is learned from under the statistics that it was played with.
             normalizer.publish_if_due()
+            self._maker.start_batch_norms(new_batch_norms)
         return totals
 
     @answering_habits

@@ -171,6 +171,15 @@ class Normalizer:
             return tf.cast(values, tf.float32)
         return standardized(values, self._variables[index])
 
+    def typical(self, index: int, values: tf.Tensor) -> tf.Tensor:
+        """In place of `scale(index, values)`, made-up rows with the mean and the deviation of the real ones."""
+        if index not in self.moments:
+            return self.scale(index, values)
+        noise = np.random.default_rng(index).normal(size=values.shape)
+        standard = (noise - noise.mean(axis=0)) / noise.std(axis=0)
+        moments = self.moments[index].current()
+        return tf.constant(standard if self.enabled else moments.mean + moments.deviation * standard, tf.float32)
+
     def needs_float64(self, index: int) -> bool:
         """Whether a leaf has a feature so far from 0 that float32 would blur what the networks now see of it."""
         if not self.is_applied or index not in self._boxes or np.can_cast(self._boxes[index].dtype, np.float32):

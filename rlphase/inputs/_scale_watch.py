@@ -1,5 +1,6 @@
 """Tells the user of observations on a scale that an agent's networks cannot work with, or did not learn on."""
 
+import itertools
 import math
 import warnings
 from collections.abc import Callable, Iterator, Sequence
@@ -17,6 +18,7 @@ from rlphase.envs._wrappers import wrappers_of
 from rlphase.inputs._normalizer import Normalizer
 from rlphase.networks import Network
 from rlphase.networks._convolutional import CentredPixels
+from rlphase.networks._flags import is_batch_norm
 from rlphase.phase import EVAL
 from rlphase.spaces import Leaves, Observations
 from rlphase.spaces._observations import Scale
@@ -85,15 +87,17 @@ class ScaleWatch:
         torsos, self._unchecked_torsos = self._unchecked_torsos, []
         for index, moments in self._normalizer.moments.items():
             current = moments.current()
-            if (feature := _farthest_from_unit(current.mean.ravel(), current.deviation.ravel())) is None:
-                continue
-            for torso in torsos:
-                if _reaches_weights(torso, index, feature):
+            mean = current.mean.ravel()
+            deviation = current.deviation.ravel()
+            # BatchNorm copes with any size, but its epsilon and float32 drown a faint feature.
+            suspects = (_too_large(mean, deviation), True), (_too_faint(mean, deviation), False)
+            for (feature, copes), torso in itertools.product(suspects, torsos):
+                if feature is not None and _reaches_weights(torso, index, feature, batch_norm_copes=copes):
                     self._warn_once(
                         f"The {self._observations.leaves[index].name} is far from unit scale: its entry {feature} is "
-                        f"{current.mean.flat[feature]:.3g} ± {current.deviation.flat[feature]:.3g}. The torso of the "
-                        f"{torso.name} network gets it as it is, and will learn slowly or not at all. Set "
-                        "normalize_observations=True in the config.",
+                        f"{mean[feature]:.3g} ± {deviation[feature]:.3g}. The torso of the {torso.name} network gets "
+                        "it as it is, and will learn slowly or not at all. Set normalize_observations=True in the "
+                        "config.",
                         "own torso",
                     )
 
@@ -241,19 +245,20 @@ def _are_alike(one: Any, other: Any) -> bool:
     return bool((np.maximum(*gaps) <= _SAME_WRAPPER * np.sqrt(other.var)).all())
 
 
-def _farthest_from_unit(mean: np.ndarray, deviation: np.ndarray) -> int | None:
-    """The index of the worst feature, if the features are far from unit scale.
-
-    One huge feature drowns all others. A few that hardly vary are usual, such as the height of an object at rest.
-    """
+def _too_large(mean: np.ndarray, deviation: np.ndarray) -> int | None:
+    """The index of the largest feature, if the features are far above unit scale. One huge one drowns all others."""
     sizes = np.hypot(mean, deviation)
-    if sizes.max() > _LARGEST_FEATURE or sizes.mean() > _LARGEST_MEAN:
-        return int(sizes.argmax())
+    return int(sizes.argmax()) if sizes.max() > _LARGEST_FEATURE or sizes.mean() > _LARGEST_MEAN else None
+
+
+def _too_faint(mean: np.ndarray, deviation: np.ndarray) -> int | None:
+    """The index of a feature that hardly varies, if many do. A few are usual, such as the height of a body at rest."""
+    sizes = np.hypot(mean, deviation)
     is_faint = (deviation > 0) & (deviation < _LEAST_VARIATION * np.maximum(sizes, 1))
     return int(is_faint.argmax()) if 4 * is_faint.sum() >= max(np.count_nonzero(deviation), 1) else None
 
 
-def _reaches_weights(torso: _Torso, index: int, feature: int) -> bool:
+def _reaches_weights(torso: _Torso, index: int, feature: int, *, batch_norm_copes: bool) -> bool:
     """Whether a feature comes to a layer with weights as it is. A torso that normalises or rescales it changes it."""
     marker = np.float32(1234.567)  # No layer makes this number by chance.
 
@@ -263,20 +268,20 @@ def _reaches_weights(torso: _Torso, index: int, feature: int) -> bool:
             example.reshape(len(example), -1)[:, feature] = marker
         return tf.constant(example)
 
-    return any((tensor == marker).any() for tensor in _inputs_of_weights(torso.network, torso.inputs(marked)))
+    calls = _inputs_of_weights(torso.network, torso.inputs(marked))
+    return any((values == marker).any() for layer, values in calls if not (batch_norm_copes and is_batch_norm(layer)))
 
 
-def _inputs_of_weights(network: Network, inputs: Nest) -> Iterator[np.ndarray]:
-    """What the innermost layers with trainable weights get in a pass, except those that normalise."""
-    found = []
+def _inputs_of_weights(network: Network, inputs: Nest) -> Iterator[tuple[Any, np.ndarray]]:
+    """The innermost layers with trainable weights, each with what it gets in a pass."""
+    found: list[tuple[Any, Any]] = []
 
     def on_call(method: Callable[..., Any], layer: Any, /, *args: Any, **kwargs: Any) -> Any:
         has_inner_weights = any(inner.weights for inner in _keras_compat.sublayers(layer))
-        normalizes = any("Norm" in kind.__name__ for kind in type(layer).__mro__)
-        if layer.trainable_weights and not has_inner_weights and not normalizes:
-            found.extend(tf.nest.flatten(args[:1]))
+        if layer.trainable_weights and not has_inner_weights:
+            found.extend((layer, tensor) for tensor in tf.nest.flatten(args[:1]))
         return method(layer, *args, **kwargs)
 
     with _keras_compat.intercepted(keras.layers.Layer, "__call__", on_call):
         network(inputs, phase=EVAL)
-    return (tensor.numpy() for tensor in found if hasattr(tensor, "numpy"))
+    return ((layer, tensor.numpy()) for layer, tensor in found if hasattr(tensor, "numpy"))

@@ -40,6 +40,11 @@ def keeps_statistics(layer: Any) -> bool:
     return any(kind.__name__.endswith(names) for kind in type(layer).__mro__)
 
 
+def is_batch_norm(layer: Any) -> bool:
+    """Whether the layer standardises each channel by its own moving statistics, as BatchNorm and BatchRenorm do."""
+    return all(getattr(layer, name, None) is not None for name in ("moving_mean", "moving_variance"))
+
+
 def training_flag(layer: Any, phase: PhaseContext) -> bool:
     """The `training` argument that a layer gets in a phase.
 

@@ -52,6 +52,19 @@ def test_a_torso_that_gets_normalised_inputs_is_not(options):
     assert dqn(scaled(100, 3000), 260, **options).updates
 
 
+@pytest.mark.parametrize(
+    ("norm", "unit", "offset"),
+    [
+        (layers.BatchNormalization, 1e-6, 0),  # Far below its epsilon.
+        (layers.BatchNormalization, 0.1, 3000),  # Its variance is lost to rounding.
+        (layers.LayerNormalization, np.array([1, 1e6, 1]), 0),
+    ],
+)
+def test_a_normalisation_that_cannot_bring_them_to_unit_scale_is(norm, unit, offset):
+    with pytest.warns(UserWarning, match="far from unit scale.*normalize_observations"):
+        dqn(scaled(unit, offset), 260, lambda: [norm(), MLP((4,))])
+
+
 @pytest.mark.parametrize("name", ["CartPole-v1", "Acrobot-v1", "MountainCar-v0"])
 def test_usual_tasks_draw_no_warning(name):
     agent = dqn(gym.make(name), 520)
