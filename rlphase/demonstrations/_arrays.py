@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from rlphase.demonstrations._episode import Episode, RawEpisodes, as_arrays, as_flags, check_episode
+from rlphase.demonstrations._episode import Episode, RawEpisodes, as_arrays, check_episode
 
 _FLAT_ADVICE = "For a single episode, write [observations], [actions]. For flat arrays, pass episode_starts=."
 
@@ -105,13 +105,12 @@ def _starts(episode_starts: Any, steps: int) -> list[int]:
     is_numeric = given.dtype.kind in "biuf"
     # Read as flags, [0, 1] would have no episode start in the first row, so it stands for indices.
     if is_numeric and len(given) == steps and np.isin(given, (0, 1)).all() and given.tolist() != [0, 1]:
-        flags = as_flags("episode_starts", given)
-        if steps > 1 and not flags[0]:
+        if steps > 1 and not given[0]:
             raise ValueError(
                 "the first flag of `episode_starts` is false, though an episode starts there. If the flags mark "
                 "the last steps, pass np.append(True, flags[:-1])."
             )
-        return [0, *(np.flatnonzero(flags[1:]) + 1).tolist()]
+        return [0, *(np.flatnonzero(given[1:]) + 1).tolist()]
     are_rows = given.dtype.kind in "iuf" and len(given) > 0 and np.isin(given, np.arange(steps)).all()
     if not are_rows or given[0] != 0 or (given[1:] <= given[:-1]).any():
         raise ValueError(

@@ -25,6 +25,7 @@ _USUAL_NAMES = {
     "done": [r"dones?|terminals?", r"is[\W_]?(done|terminal)"],
 }
 _ANY_USUAL_NAME = re.compile("|".join(f"(?P<{role}>{'|'.join(each)})" for role, each in _USUAL_NAMES.items()), re.I)
+ENDS = ("terminated", "truncated", "done")
 _VECTORS = ("observation", "action", "next_observation")  # The roles that may take several columns.
 # These match a name's `_words`. Side data and statistics are named like an observation or action, but are neither.
 _NEXT = re.compile(r"\bnext\b|^new\b")
@@ -35,6 +36,12 @@ _STATISTIC = re.compile(r"(states? values?|(act|action)s? ((q ?)?values?|mean|(l
 def _words(name: str) -> str:
     """A name's words and numbers, in lower case: "Obs_nextX[0]" gives "obs next x 0"."""
     return " ".join(re.findall(r"[^\W\d_]+|\d+", re.sub(r"(?<=[a-z])(?=[A-Z])", " ", name).lower()))
+
+
+def _feature(name: str) -> tuple[str, ...]:
+    """What a column measures, however it is spelt: "state_x" and "nextObs.X" both give ("obs", "x")."""
+    words = re.sub(r"\b(observations?|states?)\b", "obs", _NEXT.sub("", _words(name)))
+    return tuple(re.sub(r"\b(actions?|acts)\b", "act", words).split())
 
 
 def role_finder(given: Mapping[str, Any]) -> Callable[[str], str | None]:
@@ -52,7 +59,8 @@ class ColumnRoles:
         given: the keywords of `from_table` that the user passed. The other roles go by their usual names.
 
     Attributes:
-        used: the columns that have a role.
+        used: the role of each column that has one.
+        numeric: those of them that hold numbers, and not ids.
         summary: the roles and the unused columns, for the user to read.
     """
 
@@ -65,12 +73,11 @@ class ColumnRoles:
         for role in _USUAL_NAMES:
             if role not in given:
                 self._columns[role] = self._resolve(role, self._guess(role))
-        has_flags = self["terminated"] or self["truncated"] or self["done"]
-        for role, is_optional in [("observation", False), ("action", "action" in given), ("episode", has_flags)]:
+        for role, is_optional in [("observation", False), ("action", "action" in given), ("episode", self.flat(*ENDS))]:
             if not self[role] and not is_optional:
                 raise ValueError(
-                    f"none of its columns {names[:30]!r:.600} is known to hold the {role}. CSV must be UTF-8, with a "
-                    f"header. Say which it is with Demonstrations.from_table(path, {role}=...)"
+                    f"none of its columns {names[:30]!r:.600} is known to hold the {role}. Say which it is with "
+                    f"Demonstrations.from_table(path, {role}=...)"
                     + (", or pass action=[] if there is none." if role == "action" else ".")
                 )
         if "next_observation" not in given:
@@ -79,11 +86,11 @@ class ColumnRoles:
             if len(later) != len(self.flat("observation")):
                 raise ValueError(f"next_observation must name a column for each of {self['observation']}.")
             self._columns["next_observation"] = tf.nest.pack_sequence_as(self["observation"], later)
-        self._warn_of_doubts()
-        used = set(self.flat(*self._columns))
-        self.used = [name for name in names if name in used]
+        self.used = {name: role for role in self._columns for name in self.flat(role)}
+        self.numeric = self.flat(*_VECTORS, "step", "reward", *ENDS)
         taken = [f"{role}={self[role]!r}" for role in (*_USUAL_NAMES, "next_observation") if self[role]]
-        self.summary = f"{', '.join(taken)}, unused={[name for name in names if name and name not in used]}"
+        self.summary = f"{', '.join(taken)}, unused={[name for name in names if name and name not in self.used]}"
+        self._warn_of_doubts()
 
     def __getitem__(self, role: str) -> Any:
         return self._columns.get(role)
@@ -91,6 +98,11 @@ class ColumnRoles:
     def flat(self, *roles: str) -> list[str]:
         """The names of all columns of these roles."""
         return [name for role in roles for name in tf.nest.flatten(self[role] or [])]
+
+    def how_to_leave_out(self, name: str) -> str:
+        """The last sentence of an error about a column, if the table can be read without it."""
+        role = self.used[name]
+        return "" if role in ("observation", "action", "episode") else f" To ignore it, pass {role}=[] to from_table."
 
     def _resolve(self, role: str, columns: Any) -> Any:
         """Spells the names as the table does. They match whatever their case, and the spaces around them."""
@@ -128,16 +140,12 @@ class ColumnRoles:
 
     def _guess_next_observation(self) -> Any:
         """The columns that are named like the observation's with "next" added, if each of those has one."""
-
-        def feature(name: str) -> tuple[str, ...]:
-            return tuple(re.sub(r"\b(observations?|states?)\b", "obs", _NEXT.sub("", _words(name))).split())
-
         own = set(self.flat("observation"))
         later = [name for name in self._names if name not in own and _NEXT.search(_words(name))]
         stem = _words(self.flat("observation")[0]).partition(" ")[0]
         later.sort(key=lambda name: stem in _words(name).split())  # For obs, next_obs wins over next_state.
-        by_feature = {feature(name): name for name in later}
-        found = [by_feature.get(feature(name)) for name in self.flat("observation")]
+        by_feature = {_feature(name): name for name in later}
+        found = [by_feature.get(_feature(name)) for name in self.flat("observation")]
         if None in found and any(found):
             self._warn(f"passed over {list(filter(None, found))}, as other features have no next", "next_observation")
         return None if None in found else tf.nest.pack_sequence_as(self["observation"], found)
@@ -149,8 +157,7 @@ class ColumnRoles:
             if {bool(re.fullmatch(whole, _words(name))) for name in self.flat(role)} == {True, False}:
                 self._warn(f"took all of {self[role]} for the {role}", role)
         if "observation" not in self._given:
-            used = set(self.flat(*self._columns))
-            similar = [name for name in self._matching(_USUAL_NAMES["observation"][0]) if name not in used]
+            similar = [name for name in self._matching(_USUAL_NAMES["observation"][0]) if name not in self.used]
             if "next_observation" in self._given:
                 similar = [name for name in similar if not _NEXT.search(_words(name))]
             if doubtful := [name for name in similar if not _STATISTIC.fullmatch(_words(name))]:
@@ -162,7 +169,7 @@ class ColumnRoles:
     def check_same_order(self, other: "ColumnRoles") -> None:
         """Refuses to join tables that put a feature in different places, unless the user chose both orders."""
         for role in {"observation", "action"} - (self._given & other._given):  # noqa: SLF001
-            ours, theirs = ([_words(name) for name in each.flat(role)] for each in (self, other))
+            ours, theirs = ([_feature(name) for name in each.flat(role)] for each in (self, other))
             places = {name: place for place, name in enumerate(ours)}
             if ours != theirs and any(places.get(name, place) != place for place, name in enumerate(theirs)):
                 raise ValueError(

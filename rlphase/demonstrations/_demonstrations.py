@@ -117,7 +117,7 @@ class Demonstrations:
                 that start with "observation", "obs" or "state", such as obs_0 and obs_1.
             action: the same, by default those that start with "action" or "act".
             next_observation: like `observation`, by default the same names with "next", such as next_obs_0.
-            episode: the episode's id. Without it, the flags below cut the rows into episodes.
+            episode: the episode's id. Without it, the flags below and the steps cut the rows into episodes.
             env: the id of the env, in a log of several that ran side by side.
             step: orders the rows of an episode. Without it, they are taken in the order of the file.
             reward: the reward for the row's action.

@@ -80,17 +80,11 @@ def as_arrays(name: str, values: Any, *, finite: bool = True) -> Any:
     return _numbers(name, values, finite)
 
 
-def as_flags(name: str, values: Any) -> np.ndarray:
-    """Makes a flat boolean array of values that must all be 0 or 1."""
-    flags = np.ravel(values)
-    if flags.dtype.kind not in "biuf" or not np.isin(flags, (0, 1)).all():
-        raise ValueError(f"`{name}` must be true or false, or 1 or 0; got {values!r:.60}.")
-    return flags != 0
-
-
 def _terminated(values: Any, steps: int) -> bool:
     """Whether an episode terminated, given one flag, or one for each of its steps or observations."""
-    flags = as_flags("terminated", values)
+    flags = np.ravel(values)
+    if flags.dtype.kind not in "biuf" or not np.isin(flags, (0, 1)).all():
+        raise ValueError(f"`terminated` must be true or false, or 1 or 0; got {values!r:.60}.")
     if len(flags) not in (1, steps, steps + 1):
         raise ValueError(f"`terminated` has {len(flags)} flags for {steps} steps, but needs one, or one for each step.")
     if len(flags) > 1 and flags[: steps - 1].any():

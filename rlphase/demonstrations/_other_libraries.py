@@ -12,9 +12,9 @@ import numpy as np
 
 from rlphase._checks import check_fits_in_memory, import_extra
 from rlphase.demonstrations._arrays import rows_differ
-from rlphase.demonstrations._cells import PARQUET_MAGIC, arrow, as_array
+from rlphase.demonstrations._cells import arrow, as_array
 from rlphase.demonstrations._episode import Episode, RawEpisodes
-from rlphase.demonstrations._tables import read_table
+from rlphase.demonstrations._tables import PARQUET_MAGIC, read_table
 
 _MAX_NAMES_LISTED = 12
 _OTHER_LAYOUTS = "For other layouts, read the arrays yourself and use Demonstrations.from_arrays."

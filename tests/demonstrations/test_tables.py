@@ -50,6 +50,13 @@ HARMLESS = {
     "spaces": TABLE.replace(",", " , "),
     "gaps": TABLE.replace("\n3,", "\n,,,,,,\n\n  \n3,"),
     "trailing comma": TABLE.replace("\n", ",\n"),
+    "trailing comma in the rows": "\n".join([HEADER, *(row + "," for row in ROWS)]),
+    "trailing comma in the header": "\n".join([HEADER + ",", *ROWS]),
+    "code fence": f"```csv\n{TABLE}```\n",
+    "numpy.savetxt": "# " + TABLE,
+    "a smaller table above": "episode,steps,reward\n2,3,7\n\n" + TABLE,
+    "a title of two lines": '"My\nrobot"\n' + TABLE,
+    "empty steps": TABLE.replace("7,0,", "7,,").replace("7,1,", "7,,").replace("3,0,", "3,,"),
     "blank flags": TABLE.replace("false", "").replace("true", "1"),
     "minus sign": TABLE.replace("-", "\N{MINUS SIGN}"),
     "id as a float": TABLE.replace("7,1,", "7.0,1,"),
@@ -93,6 +100,12 @@ def test_a_mark_that_may_group_thousands_is_not_guessed(rows, number, marks, rea
     assert read(rows, **marks)[0].observations.tolist() == [950, 1.05]
 
 
+@pytest.mark.parametrize("cells", ["-1,250.5 2,000", "-1.250,5 2.000", "-1\u00a0250,5 2\u00a0000"])
+def test_a_column_may_show_that_it_groups_thousands(cells, read):
+    (episode,) = read("episode;obs;action 0;{};1 0;{};1".format(*cells.split(" ")))
+    assert episode.observations.tolist() == [-1250.5, 2000]
+
+
 @pytest.mark.parametrize("no_action", ["", "nan", "NA"])
 def test_words_for_numbers(no_action, read):
     (episode,) = read(f"episode,obs,action NA,TRUE,1 NA,FALSE,{no_action}")
@@ -119,6 +132,8 @@ def test_tables_whose_features_stand_in_different_orders_are_not_joined(read):
     joined = read(first) + read(second, observation=["obs_x", "obs_v"])
     assert [each.observations.tolist() for each in joined] == [[[1, 9]], [[1, 9]]]
     assert len(read(first, observation=["obs_x", "obs_v"]) + read(first, observation=["obs_v", "obs_x"])) == 2
+    with pytest.raises(ValueError, match="different orders"):
+        read(first) + read("episode,state_v,state_x,action 0,9,1,1")
 
 
 @pytest.mark.parametrize(
@@ -128,7 +143,8 @@ def test_tables_whose_features_stand_in_different_orders_are_not_joined(read):
         ("env_id,obs,action,done 0,1,1,0 1,5,1,1 0,2,1,1 1,7,1,0", [[1, 2], [5], [7]]),
         ("episode,obs,action 0,1,1 1,5,1 0,2,1 1,6,1", [[1, 2], [5, 6]]),
         ("episode,obs,action,next_obs 0,1,1,2 0,2,1,3 1,5,1,6", [[1, 2, 3], [5, 6]]),
-        ("state,action,next_state,terminated 1,1,2,0 5,1,6,0 6,1,7,1", [[1, 2], [5, 6, 7]]),
+        ("step,obs,action,next_obs,done 0,1,1,2,0 1,2,1,3,0 0,5,1,6,1", [[1, 2, 3], [5, 6]]),
+        ("env,episode,step,obs,action 0,0,0,1,1 1,0,0,5,1 0,1,1,2,1", [[1], [5], [2]]),
         ("obs,action,done 1,1,1 2,,0 5,1,0 6,,1", [[1, 2], [5, 6]]),
         ("step,obs,action,done 0,1,1,0 1,2,1,1 2,5,1,0 3,6,1,1", [[1, 2], [5, 6]]),
         ("episode,t,obs,action 0,0,1,1 0,33,2,1 0,67,3,1 0,140,4,1", [[1, 2, 3, 4]]),
@@ -151,6 +167,12 @@ def test_next_observations_from_after_a_reset_are_not_final_ones(read):
     assert [episode.observations.tolist() for episode in demos] == [[1, 2], [5]]
 
 
+def test_a_jump_ends_an_episode_where_no_column_marks_time_outs(read):
+    with pytest.warns(UserWarning, match="row 2 has '2' in the column 'next_state', and is taken to end"):
+        demos = read("state,action,next_state,terminated 1,1,2,0 5,1,6,0 6,1,7,1")
+    assert [episode.observations.tolist() for episode in demos] == [[1, 2], [5, 6, 7]]
+
+
 def test_observations_alone(read):
     with pytest.warns(UserWarning, match="row 3 has '2' in the column 'reward', which is left out"):
         assert read("episode,obs,reward 0,1,1 0,2,2", action=[]).returns.tolist() == [1]
@@ -165,9 +187,11 @@ def test_observations_alone(read):
         ("episode,obs_0,obs_1,next_obs_0,action 0,1,1,1,1", r"passed over \['next_obs_0'\]"),
         ("episode,obs,action 0,1,1 0,2,1 1,3,1 0,4,1", "row 5.*continues an earlier episode"),
         ("obs,action,done 1,1,0 2,NA,0 3,1,1", "row 3 has 'NA'.*taken to end its episode"),
-        ("step,obs,action,done 0,1,1,1 1,2,1,1 0,3,1,1", "row 2.*the next row counts on"),
+        ("step,obs,action,done 0,1,1,1 1,2,1,1 0,3,1,1", "row 3.*starts an episode, later than most"),
+        ("episode,step,obs,action 0,0,1,1 1,0,2,1 2,1,3,1", "row 4.*starts an episode, later than most"),
+        ("episode,obs,action,next_obs 0,1,1,2 0,2,,3", "row 3 has '3' in the column 'next_obs', but no action"),
         ("episode,T,obs,action 0,20.5,1,1 0,19.1,2,1 0,22.4,3,1", "row 3.*If it is no time"),
-        ("name,obs,action,done a,1,1,0 b,2,1,0 c,4,1,1 all,7,3,1", "row 5.*the sum of the rest"),
+        ("step,obs,action,done 0,1,1,0 1,2,1,0 0,5,1,1", "row 3.*before the count starts anew"),
     ],
 )
 def test_a_doubtful_reading_is_named_in_a_warning(rows, words, read):
@@ -226,6 +250,21 @@ def test_parquet_types(tmp_path):
     assert episode.actions.tolist() == [[1, 2], [3, 4]]
 
 
+def test_parquet_structs_and_timestamps(tmp_path):
+    columns = {
+        "episode": [0, 0],
+        "t": arrow.array([9, 8], arrow.timestamp("s")),
+        "obs": [{"hand": {"at": [1, 2]}, "x": 3}, {"hand": {"at": [4, 5]}, "x": 6}],
+        "action": [None, {"push": 7}],
+    }
+    parquet.write_table(arrow.table(columns), tmp_path / "log")
+    (episode,) = Demonstrations.load(tmp_path / "log")
+    assert (episode.observations.tolist(), episode.actions.tolist()) == ([[4, 5, 6], [1, 2, 3]], [7])
+    parquet.write_table(arrow.table(columns | {"done": [[0, 1], [0, 0]]}), tmp_path / "log")
+    with pytest.raises(ValueError, match=r"row 1 has \[0, 1\] in the column 'done'. It must be one number"):
+        Demonstrations.load(tmp_path / "log")
+
+
 @pytest.mark.lowest
 def test_parquet_with_a_list_in_each_cell(tmp_path):
     columns = {"episode": [7, 7, 3], "observation": [[0.5, -1], [1.5, -2], [10.5, -3]], "action": [0, 1, 1]}
@@ -248,7 +287,14 @@ def test_parquet_with_a_list_in_each_cell(tmp_path):
         (TABLE.replace("\n3,", "\nNA,"), "row 4 has 'NA' in the column 'episode'"),
         (TABLE.replace("7,0", "Ann,0").replace("7,1", "ann,1"), "row 3 has 'ann'.*spells differently"),
         ("episode,obs,action\nann,1,1\nann Total,1,1\nbob,1,1", "row 3.*summary"),
-        (TABLE + "3,1,11", "row 5, '3,1,11', has 3 cells"),
+        (",episode,obs,action\n0,1,1,1\n1,1,2,0\nTotal,2,3,1", "row 4 begins with 'Total'"),
+        ("step,obs,action,done\n0,1,1,0\n1,2,1,1\n1,2,1,1", "row 3 and row 4 have the same 'step'"),
+        ("\n".join([HEADER, "-,-,m,m/s,-,-,", *ROWS]), "row 2 has 'm' in the column 'obs_0'.*holds units"),
+        (SEMICOLONS.replace(".", ",").replace("1,5", "1.500"), "row 3 has '1.500'.*thousands separator"),
+        ("episode,obs,action,note\n0,1,5,1,\n0,2,5,1,fell", "row 2, '0,1,5,1,', has 5 cells"),
+        ("episode\tobs\taction\n0\t1 000\t1\n0\t1,050\t1", "row 3 has '1,050'"),
+        (TABLE + "All,1,12.5,-6,2,7,", "row 5 has 'All'.*summary"),
+        (("title\n\n" + TABLE + "3,1,11").replace("\n", "\r"), "row 7, '3,1,11', has 3 cells"),
         ("\n".join([ROWS[2], HEADER, *ROWS[:2]]), "row 1 holds data above the header"),
         (with_column("note", "ok", '"slipped', "ok"), "quote in row 3.*not closed"),
         (with_column("note", '"slipped', "ok", '"fell"'), "quote in row 2.*not closed"),
