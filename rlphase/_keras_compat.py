@@ -1,4 +1,4 @@
-"""All that differs between Keras 2 and Keras 3, and every use of their private names.
+"""What lies below Keras' stable interface: how versions 2 and 3 differ, their private names, and their global state.
 
 A layer's "seeds" are the variables that hold the state of its random generators.
 """
@@ -41,6 +41,7 @@ if keras.backend.backend() != "tensorflow":
         "Set the environment variable KERAS_BACKEND=tensorflow before Python starts."
     )
 
+POLICIES = ("float16", "bfloat16", "float32", "float64", "mixed_float16", "mixed_bfloat16")
 VARIABLE_TYPES = (tf.Variable, keras.Variable) if KERAS_3 else (tf.Variable,)
 OPTIMIZER_TYPES: Any = (keras.optimizers.Optimizer,)
 if not KERAS_3:
@@ -179,6 +180,27 @@ def seeded(seed: int) -> Iterator[None]:
 def restart_from(seed: int) -> None:
     """Inside `seeded(seed)`, makes the next layers get the same seeds as the first ones did."""
     random.seed(seed)
+
+
+def global_policy() -> str:
+    """The name of the dtype policy that layers take on when they are made."""
+    return str(keras.mixed_precision.global_policy().name)
+
+
+@contextlib.contextmanager
+def under_policy(name: str) -> Iterator[None]:
+    """Sets the global dtype policy for the length of a block."""
+    if name == global_policy():
+        yield
+        return
+    if name not in POLICIES:
+        raise ValueError(f"{name!r:.100} is no dtype policy. It must be one of {POLICIES}.")
+    before = keras.mixed_precision.global_policy()
+    keras.mixed_precision.set_global_policy(name)
+    try:
+        yield
+    finally:
+        keras.mixed_precision.set_global_policy(before)
 
 
 def portable_uniform(shape: Any, seed: tf.Tensor) -> tf.Tensor:

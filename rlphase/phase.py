@@ -7,6 +7,8 @@ from collections.abc import Iterator, Mapping
 
 from rlphase._checks import check_type
 
+__all__ = ["EVAL", "EXPLORE", "TRAIN", "PhaseContext", "Phases"]
+
 
 @dataclasses.dataclass(frozen=True, init=False, repr=False)
 class PhaseContext:
@@ -106,29 +108,29 @@ _USUAL = {"act": EVAL, "next_action": EVAL, "target": EVAL, "loss": TRAIN, "crit
 class PhaseTable:
     """An agent's phases as attributes, such as `phases.loss`. A usual pass that it lacks reads as its usual phase."""
 
-    by_name: Mapping[str, PhaseContext]
-
-    @classmethod
-    def filled(cls, chosen: Phases | None, defaults: Phases, agent: str) -> "PhaseTable":
-        """The user's phases over an agent's defaults. A pass that the agent does not have is refused."""
-        given = vars(chosen or Phases())
-        for name in given.keys() - vars(defaults).keys():
-            raise ValueError(
-                f"This {agent} has no `{name}` pass, so leave Phases.{name} as None. Its passes are: "
-                f"{', '.join(vars(defaults))}."
-            )
-        return cls(vars(defaults) | given)
+    _by_name: Mapping[str, PhaseContext]
 
     @property
     def names(self) -> tuple[str, ...]:
         """The passes that the agent has."""
-        return tuple(self.by_name)
+        return tuple(self._by_name)
 
     def __getattr__(self, name: str) -> PhaseContext:
-        phase = vars(self).get("by_name", {}).get(name, _USUAL.get(name))
+        phase = vars(self).get("_by_name", {}).get(name, _USUAL.get(name))
         if phase is None:
             raise AttributeError(f"This agent has no `{name}` pass. Name it in the Phases that its constructor gives.")
         return phase
+
+
+def resolve_phases(chosen: Phases | None, defaults: Phases, agent: str) -> PhaseTable:
+    """The user's phases over an agent's defaults. A pass that the agent does not have is refused."""
+    given = vars(chosen or Phases())
+    for name in given.keys() - vars(defaults).keys():
+        raise ValueError(
+            f"This {agent} has no `{name}` pass, so leave Phases.{name} as None. Its passes are: "
+            f"{', '.join(vars(defaults))}."
+        )
+    return PhaseTable(vars(defaults) | given)
 
 
 _pass_name = contextvars.ContextVar("pass_name", default="")

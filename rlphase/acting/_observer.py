@@ -99,7 +99,7 @@ class Observer:
         after = observed(observations, codec, next_observation, next_mask)
         actions = codec.from_env(action)[None]
         if after.masks is not None and not ended:
-            codec.check_playable(after.masks)
+            codec.masks.check_playable(after.masks)
         episode = self._continued(env_id, before)
         masks = before.masks
         random = None

@@ -17,7 +17,7 @@ from gymnasium import spaces
 
 from rlphase import _keras_compat
 from rlphase._defaults import UnlessImages, UnlessManyEnvs
-from rlphase._dtype_policy import POLICIES
+from rlphase._keras_compat import POLICIES
 from rlphase._storage import _format
 from rlphase.buffers._hindsight import Hindsight, without_code
 from rlphase.checkpoints._allowed import OPERATIONS, name_of_class, name_of_function

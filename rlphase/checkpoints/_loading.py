@@ -9,7 +9,7 @@ import keras
 from gymnasium import spaces
 
 from rlphase import _defaults
-from rlphase._dtype_policy import under_policy
+from rlphase._keras_compat import under_policy
 from rlphase._storage import _archive, _format
 from rlphase._storage._schema import Damage, Refusal, check_schema, errors_naming
 from rlphase._types import Factory

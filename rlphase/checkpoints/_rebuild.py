@@ -11,7 +11,7 @@ import tensorflow as tf
 from gymnasium import spaces
 
 from rlphase import _keras_compat
-from rlphase._dtype_policy import POLICIES, under_policy
+from rlphase._keras_compat import POLICIES, under_policy
 from rlphase._storage import _format
 from rlphase._storage._schema import Damage, Refusal, check_schema
 from rlphase.checkpoints._allowed import OPERATIONS, find_class, find_function

@@ -12,7 +12,7 @@ import tensorflow as tf
 
 from rlphase import _defaults, _keras_compat
 from rlphase._checks import check_type
-from rlphase._dtype_policy import global_policy, under_policy
+from rlphase._keras_compat import global_policy, under_policy
 from rlphase._signals import HeldSignals, uninterrupted
 from rlphase._storage import _format
 from rlphase._storage._archive import PathLike

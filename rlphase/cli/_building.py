@@ -13,8 +13,8 @@ import gymnasium as gym
 import rlphase
 from rlphase import _defaults, _keras_compat
 from rlphase._checks import check_count
-from rlphase._dtype_policy import under_policy
 from rlphase._habits import advice_on
+from rlphase._keras_compat import under_policy
 from rlphase.checkpoints._describe import layer_arguments
 from rlphase.cli._options import AGENTS, OPTIONS
 from rlphase.cli._plan import Plan

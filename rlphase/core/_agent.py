@@ -56,7 +56,7 @@ from rlphase.networks._network import has_state
 from rlphase.optimizers import Optimizer, Synchronization
 from rlphase.optimizers._optimizer import Attachment
 from rlphase.optimizers._ownership import also_train, attach, current_learning_rate, rate_settings
-from rlphase.phase import EVAL, TRAIN, PhaseContext, Phases, PhaseTable, check_phase
+from rlphase.phase import EVAL, TRAIN, PhaseContext, Phases, PhaseTable, check_phase, resolve_phases
 from rlphase.runs._run import Callback, Options, Run
 from rlphase.schedules import Rate
 from rlphase.spaces import describe
@@ -147,7 +147,7 @@ class Agent(Generic[ConfigT]):
         )
         self.config = for_images(config, defaults) if any(self._preprocessor.observations.images) else config
         default_phases = phases if isinstance(phases, Phases) else phases(self.config)
-        self.phases = PhaseTable.filled(config.phases, default_phases, type(self).__name__)
+        self.phases = resolve_phases(config.phases, default_phases, type(self).__name__)
         self.clock = Clock()
         self.registry = Registry(construction_of(self), self._preprocessor, self._randomness, defaults)
         self.optimizers: Mapping[str, Optimizer] = types.MappingProxyType(self.registry.optimizers)
@@ -225,11 +225,10 @@ class Agent(Generic[ConfigT]):
 
     def passes(self) -> list[Pass]:
         """For `summary`, each forward pass: its name, its networks and its phase. A trace of the update finds them."""
-        declared = [(name, "", phase) for name, phase in self.phases.by_name.items()]
         try:
             found = passes_in(self._trace_with, self.phases, self.networks)
         except (TypeError, AttributeError, NotImplementedError):  # It runs only eagerly, or its buffer has no example.
-            return declared
+            return [(name, "", getattr(self.phases, name)) for name in self.phases.names]
         acting = ", ".join(name for name, network in self.networks.items() if network in self.policy.acting_networks)
         learners = [("act", acting, self.policy.phase)] if self._learner is None else self._learner.passes()
         return list(dict.fromkeys([*learners, *found]))
@@ -692,7 +691,7 @@ class Agent(Generic[ConfigT]):
         codec = actor.preprocessor.actions
         seen = observed(actor.preprocessor.observations, codec, observation, action_mask)
         if seen.masks is not None:
-            codec.check_playable(seen.masks)
+            codec.masks.check_playable(seen.masks)
         generator = self._randomness.acting if explore else None
         situation = Situation(seen, actor.flat_state(state, 1))
         actions, state = actor.select_actions(situation, generator, self.steps)

@@ -26,7 +26,7 @@ def passes_in(trace: Callable[[PhaseTable], None], phases: PhaseTable, networks:
         trace: traces the code, with the table that it is given in place of the agent's.
     """
     # Many passes have equal phases. With a copy for each name, the object that a network gets tells the name.
-    copies = {name: copy.copy(phase) for name, phase in phases.by_name.items()}
+    copies = {name: copy.copy(getattr(phases, name)) for name in phases.names}
     pass_names = {id(phase): name for name, phase in copies.items()}
     network_names = {network: name for name, network in networks.items()}
     found: dict[tuple[str, PhaseContext], dict[str, None]] = {}

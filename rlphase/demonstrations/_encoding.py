@@ -102,7 +102,7 @@ def _encode_masks(episode: Episode, codec: Actions) -> np.ndarray:
     rows = len(episode) + episode.has_final
     if MASK not in episode.observations:
         return np.ones((rows, codec.mask_size), bool)
-    return codec.as_masks(episode.observations[MASK], rows)
+    return codec.masks.read(episode.observations[MASK], rows)
 
 
 def _encode_actions(episode: Episode, codec: Actions) -> np.ndarray:

@@ -13,7 +13,7 @@ import numpy as np
 import tensorflow as tf
 
 from rlphase import _defaults, _keras_compat
-from rlphase._dtype_policy import under_policy
+from rlphase._keras_compat import under_policy
 from rlphase.acting._actor import Actor
 from rlphase.acting._policies import DeterministicPolicy, EpsilonGreedy, Policy
 from rlphase.buffers._hindsight import Hindsight

@@ -69,7 +69,7 @@ def observed_batch(observations: Observations, actions: Actions, batch: Nest, ma
         masks = batch.get(MASK)
     if masks is not None:
         masks = actions.masks.read_batch(masks, rows)
-        actions.check_playable(masks)
+        actions.masks.check_playable(masks)
     return Observed(observations.split(batch, (rows,)), masks)
 
 

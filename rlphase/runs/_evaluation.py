@@ -1,7 +1,7 @@
 """Scores a policy on whole episodes."""
 
 import dataclasses
-from collections.abc import Callable
+from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
@@ -9,7 +9,7 @@ from gymnasium.vector import AutoresetMode
 
 from rlphase._habits import answering_habits
 from rlphase._types import Env, Row
-from rlphase.acting._playing import play
+from rlphase.acting._playing import Played, play
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -60,49 +60,20 @@ def evaluate(
         max_episode_steps: cuts longer episodes short.
         autoreset_mode: that of a vector env which does not state it.
     """
-    result = evaluate_unless_stopped(
-        agent,
-        env,
-        episodes,
-        stop=lambda: False,
-        seed=seed,
-        explore=explore,
-        max_episode_steps=max_episode_steps,
-        autoreset_mode=autoreset_mode,
+    return scored(
+        play(agent, env, episodes, seed, explore=explore, max_steps=max_episode_steps, autoreset_mode=autoreset_mode)
     )
-    assert result is not None
-    return result
 
 
-def evaluate_unless_stopped(
-    agent: Any,
-    env: Env,
-    episodes: int = 10,
-    *,
-    stop: Callable[[], bool],
-    seed: int | None = None,
-    explore: bool = False,
-    max_episode_steps: int | None = None,
-    autoreset_mode: AutoresetMode | str | None = None,
-) -> Evaluation | None:
-    """`evaluate`, which asks `stop()` after every env step. Once that is true, it gives up and returns None."""
+def scored(episodes: Iterable[Played]) -> Evaluation:
+    """The evaluation of the episodes that `play` yields."""
     returns = []
     lengths = []
     successes = []
-    for played in play(
-        agent,
-        env,
-        episodes,
-        seed,
-        explore=explore,
-        max_steps=max_episode_steps,
-        autoreset_mode=autoreset_mode,
-        stop=stop,
-    ):
+    for played in episodes:
         returns.append(played.total)
         lengths.append(len(played.rewards))
         successes.append(played.success)
-    if len(returns) < episodes:
-        return None
     is_stated = any(success is not None for success in successes)
-    return Evaluation(np.array(returns), np.array(lengths), successes.count(True) / episodes if is_stated else None)
+    success_rate = successes.count(True) / len(successes) if is_stated else None
+    return Evaluation(np.array(returns), np.array(lengths), success_rate)

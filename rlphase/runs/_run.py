@@ -20,11 +20,12 @@ from rlphase._signals import HeldSignals, left_half_done
 from rlphase._storage._archive import PathLike
 from rlphase._types import Env, Row
 from rlphase.acting._episodes import Episode
+from rlphase.acting._playing import play
 from rlphase.checkpoints import _file
 from rlphase.envs._checks import check_env_of, is_vector
 from rlphase.runs import _resuming
 from rlphase.runs._activity import Activity
-from rlphase.runs._evaluation import evaluate_unless_stopped, metrics_of
+from rlphase.runs._evaluation import metrics_of, scored
 from rlphase.runs._folder import Folder, opened
 from rlphase.runs._progress import Progress
 from rlphase.runs._record import Record, as_json, record_of
@@ -191,7 +192,10 @@ class Run:
         self._look_at = time.monotonic() + _SECONDS_BETWEEN_LOOKS
 
     def goes_on(self) -> bool:
-        return self._has_work_left() and self._signals.received is None
+        return self._has_work_left() and not self._is_signalled()
+
+    def _is_signalled(self) -> bool:
+        return self._signals.received is not None
 
     def _has_work_left(self) -> bool:
         return self._activity.count < self.end and not self._activity.has_stopped_early
@@ -203,7 +207,7 @@ class Run:
 
     def is_impatient(self) -> bool:
         """Whether `note` should be called now, for a signal, the progress bar or a timed checkpoint."""
-        return self._signals.received is not None or time.monotonic() > self._look_at
+        return self._is_signalled() or time.monotonic() > self._look_at
 
     def note(
         self,
@@ -273,15 +277,9 @@ class Run:
         assert env is not None
         needs_mode = is_vector(env) and not hasattr(env.unwrapped, "autoreset_mode")
         mode = options.autoreset_mode if needs_mode else None
-        result = evaluate_unless_stopped(
-            agent,
-            env,
-            options.eval_episodes,
-            stop=lambda: self._signals.received is not None,
-            seed=agent.seed + 1,
-            autoreset_mode=mode,
-        )
-        if result is None:
+        episodes = play(agent, env, options.eval_episodes, agent.seed + 1, autoreset_mode=mode, stop=self._is_signalled)
+        result = scored(episodes)
+        if len(result.returns) < options.eval_episodes:
             return None
         if self._folder is not None and result.mean_return > self._best_return and self._is_sound():
             _file.save(agent.registry, self._folder.best, memory=False, run={"eval/return": result.mean_return})

@@ -262,14 +262,6 @@ class Actions:
             actions = np.concatenate([generator.uniform(-1.0, 1.0, (rows, self.continuous_size)), actions], axis=1)
         return actions.reshape(rows, *self.shape).astype(self.dtype)
 
-    def as_masks(self, masks: Nest, rows: int) -> np.ndarray:
-        """Checked copies of `rows` masks as an env gives them, as bool `[rows, mask_size]` in the agent's order."""
-        return self.masks.read(masks, rows)
-
-    def check_playable(self, masks: np.ndarray) -> None:
-        """Requires each row of what `as_masks` has given to leave a legal action."""
-        self.masks.check_playable(masks)
-
 
 def _random_legal_value(generator: np.random.Generator, legal: np.ndarray) -> np.ndarray:
     """For each row of `legal`, the index of its k-th true entry, with k drawn uniformly."""

@@ -187,7 +187,7 @@ class Structure:
     """
 
     def __init__(self, space: Space, noun: str, left_out: tuple[str, ...] | None = None) -> None:
-        self._space = space
+        self.space: Any = space
         self._noun = noun
         self._left_out = left_out
         self.leaves = list(self._walk(space, ()))
@@ -233,7 +233,7 @@ class Structure:
                 for key in leaf.path:
                     value = value[key]
             except (KeyError, IndexError, TypeError):
-                raise ValueError(f"There is no {leaf.name}, which {describe(self._space)} has.") from None
+                raise ValueError(f"There is no {leaf.name}, which {describe(self.space)} has.") from None
             values.append(value)
         return values
 
@@ -255,4 +255,4 @@ class Structure:
             entries = {key: build(entry, (*path, key)) for key, entry in self._entries(space, path)}
             return entries if isinstance(space, spaces.Dict) else tuple(entries.values())
 
-        return build(self._space, ())
+        return build(self.space, ())

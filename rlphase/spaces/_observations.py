@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Mapping
-from typing import Any, TypeAlias
+from typing import TypeAlias
 
 import numpy as np
 import tensorflow as tf
@@ -37,7 +37,6 @@ class Observations(Structure):
 
     def __init__(self, space: Space) -> None:
         super().__init__(space, "observation", left_out=(MASK,))
-        self.space: Any = space
         self.spaces = [leaf.space for leaf in self.leaves]
         self.images = [image_in(leaf) for leaf in self.spaces]
         self.has_mask = has_mask(space)

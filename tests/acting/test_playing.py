@@ -5,7 +5,8 @@ from gymnasium import spaces
 from gymnasium.vector import AutoresetMode, SyncVectorEnv
 
 import rlphase
-from rlphase.runs._evaluation import Evaluation, evaluate_unless_stopped
+from rlphase.acting._playing import play
+from rlphase.runs._evaluation import Evaluation
 from tests.envs.kit import QUIET, Edited, counting, shared
 from tests.kit import AGENTS, Counting, Recorder, StepCounter, Wander, env_for, recorded, small
 
@@ -127,7 +128,7 @@ def test_a_function_plays_in_spaces_that_agents_do_not_support(vector):
 
 def test_an_evaluation_stops_at_once_when_it_is_told_to():
     env = Counting(9)
-    assert evaluate_unless_stopped(lambda _: 0, env, 2, stop=lambda: env.time == 3) is None
+    assert list(play(lambda _: 0, env, 2, None, stop=lambda: env.time == 3)) == []
     assert (env.episode, env.time) == (0, 3)
 
 

@@ -16,7 +16,7 @@ from gymnasium import spaces
 
 import rlphase
 from rlphase import optimizers as o
-from rlphase._dtype_policy import global_policy, under_policy
+from rlphase._keras_compat import global_policy, under_policy
 from rlphase.checkpoints._describe import Undescribable, describe
 from rlphase.checkpoints._rebuild import rebuild
 from rlphase.networks import MLP, NatureCNN, NestMap, NoisyDense

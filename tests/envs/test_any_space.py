@@ -160,7 +160,7 @@ def test_the_range_that_is_explored_lies_inside_the_bounds(space, expected):
 
 def test_a_nested_mask_has_none_for_a_box():
     codec = Actions(Dict(a=Box(0, 1, (1,)), b=BIT, c=Discrete(3)))
-    assert codec.as_masks({"c": [0, 0, 1], "a": None, "b": [1, 0]}, 1).tolist() == [[1, 0, 0, 0, 1]]
+    assert codec.masks.read({"c": [0, 0, 1], "a": None, "b": [1, 0]}, 1).tolist() == [[1, 0, 0, 0, 1]]
 
 
 @pytest.mark.parametrize(

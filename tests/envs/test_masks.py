@@ -111,7 +111,7 @@ VERB_FIRST = spaces.Dict(verb=spaces.Discrete(3), item=spaces.Discrete(2))
     ],
 )
 def test_a_mask_follows_the_declared_order_and_is_kept_by_sorted_key(mask):
-    assert Actions(VERB_FIRST).as_masks(mask, 1).tolist() == [[0, 1, 1, 0, 0]]
+    assert Actions(VERB_FIRST).masks.read(mask, 1).tolist() == [[0, 1, 1, 0, 0]]
 
 
 def test_nested_spaces_are_read_in_the_declared_order_at_each_level():
@@ -134,7 +134,7 @@ def test_a_batch_of_masks_may_go_by_parts_or_by_rows():
 )
 def test_a_mask_for_another_layout_is_refused(mask, words):
     with pytest.raises(ValueError, match=words):
-        Actions(VERB_FIRST).as_masks(mask, 1)
+        Actions(VERB_FIRST).masks.read(mask, 1)
 
 
 class Verbs(Wander):

@@ -5,7 +5,7 @@ import pytest
 from gymnasium import spaces
 
 import rlphase
-from rlphase._dtype_policy import under_policy
+from rlphase._keras_compat import under_policy
 from tests.kit import AGENTS, IMITATORS, ROUNDS, TORQUE, TWO, VECTOR, Wander, env_for, identical, layers, small, values
 
 pytestmark = pytest.mark.keras2
