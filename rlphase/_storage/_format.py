@@ -154,7 +154,8 @@ class ReplayBuffer(ReplayScale):
 
 class Ring(TypedDict):
     columns: dict[str, np.ndarray]
-    """The filled rows of `observation_0`, ..., `state_0`, ..., `mask`, and of each of `RING_COLUMNS`."""
+    """The filled rows of `observation_0`, ..., `state_0`, ..., `mask`, `action`, `reward`, `acted`, `terminated`,
+    `drawable`, `next`, `previous` and `random`."""
     priorities: np.ndarray | None
     top_priority: float
     written: Count
@@ -162,9 +163,6 @@ class Ring(TypedDict):
     chains: list[tuple[EnvId, list[Count]]]
     best_goal_rewards: NotRequired[np.ndarray]
     """With hindsight: the highest `compute_reward` of a step that did not terminate, and of one that did."""
-
-
-RING_COLUMNS = ("action", "reward", "acted", "terminated", "drawable", "next", "previous", "random")
 
 
 class RolloutBuffer(TypedDict):

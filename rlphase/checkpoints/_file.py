@@ -4,7 +4,7 @@ import dataclasses
 import inspect
 import os
 from collections.abc import Callable
-from typing import Any, cast
+from typing import Any
 
 import numpy as np
 
@@ -13,7 +13,7 @@ from rlphase._storage import _archive, _format
 from rlphase._storage._schema import Refusal, check_schema, errors_naming
 from rlphase.checkpoints._describe import Undescribable, describe, entry
 from rlphase.checkpoints._migrations import VERSION, migrate
-from rlphase.checkpoints._registry import Construction, Registry
+from rlphase.checkpoints._registry import Construction, Registry, is_built_in
 from rlphase.demonstrations._demonstrations import Demonstrations, LeftOut, episode_fields
 
 _KIND = "checkpoint"
@@ -65,13 +65,16 @@ def read(path: _archive.PathLike) -> _format.Checkpoint:
 def recipe_of(registry: Registry, memory: bool, *, initializers: bool = False) -> _format.Recipe:
     """The call that built an agent, for `load`. It never fails: what cannot be described is noted as unknown."""
     construction = registry.construction
-    is_stock = construction.agent_class.__module__.startswith("rlphase.")
+    is_stock = is_built_in(construction.agent_class)
     positional, named = _by_name(construction)
     if is_stock:  # Spelled out, so that no later default changes them.
-        named |= {"config": named.get("config") or construction.config_class(), "seed": registry.randomness.seed}
+        named |= {
+            "config": named.get("config") or construction.agent_class.config_class(),
+            "seed": registry.randomness.seed,
+        }
 
     # A default optimizer is spelled out too, once it has been given another learning rate.
-    parameters = inspect.signature(cast(Any, construction.agent_class).__init__).parameters
+    parameters = inspect.signature(construction.agent_class.__init__).parameters
     named |= {name: each for name, each in registry.retuned().items() if name in parameters and not named.get(name)}
 
     def argument(value: Any) -> _format.Description:
@@ -88,8 +91,7 @@ def recipe_of(registry: Registry, memory: bool, *, initializers: bool = False) -
 
 def _by_name(construction: Construction) -> tuple[tuple[Any, ...], dict[str, Any]]:
     """The arguments that have no name, since the constructor takes `*args`; and the others by name."""
-    agent_class: Any = construction.agent_class
-    _, *parameters = inspect.signature(agent_class.__init__).parameters.values()
+    _, *parameters = inspect.signature(construction.agent_class.__init__).parameters.values()
     leading = parameters[: len(construction.args)]
     if len(leading) < len(construction.args) or any(each.kind != each.POSITIONAL_OR_KEYWORD for each in leading):
         return construction.args, dict(construction.kwargs)
@@ -118,7 +120,7 @@ def _argument(value: Any, registry: Registry, memory: bool, initializers: bool) 
     if isinstance(value, Demonstrations):
         is_kept = memory and not isinstance(value, LeftOut)
         return entry("demonstrations", episodes=describe(episode_fields(value)) if is_kept else None)
-    if dataclasses.is_dataclass(value) and type(value) is registry.construction.config_class:
+    if dataclasses.is_dataclass(value) and type(value) is registry.construction.agent_class.config_class:
         names = [field.name for field in dataclasses.fields(value) if field.init]
         return entry("config", **{name: described(getattr(value, name)) for name in names})
     made = [registry.networks[name] for name, factory in registry.factories.items() if factory is value]

@@ -1,9 +1,10 @@
 """The list of all that an agent is made of, from which it is saved, checked and logged."""
 
 import contextlib
+import dataclasses
 import secrets
 import threading
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from typing import Any, NamedTuple, cast
 
 import numpy as np
@@ -14,12 +15,11 @@ from rlphase._checks import check_count
 from rlphase._defaults import Defaults
 from rlphase._metrics import Means
 from rlphase._storage import _format
-from rlphase._storage._schema import Damage, check_schema
+from rlphase._storage._schema import check_schema
 from rlphase._types import Factory, Row
 from rlphase.buffers._buffer import Buffer
-from rlphase.checkpoints._fingerprint import layer_settings
+from rlphase.checkpoints._fingerprint import KERAS_MAJOR, layer_settings
 from rlphase.inputs._preprocessor import Preprocessor
-from rlphase.inputs._spec import Spec
 from rlphase.networks import Network
 from rlphase.optimizers import Optimizer
 from rlphase.optimizers._ownership import (
@@ -31,6 +31,7 @@ from rlphase.optimizers._ownership import (
     trains_networks,
 )
 from rlphase.schedules import Rate
+from rlphase.spaces import describe
 
 LEARNERS = "learner's "
 """Comes before the names of what belongs to an agent's learner."""
@@ -39,11 +40,15 @@ LEARNERS = "learner's "
 class Construction(NamedTuple):
     """The call that built an agent, and Keras' global dtype policy at the time."""
 
-    agent_class: type
-    config_class: type
+    agent_class: Any
     args: tuple[Any, ...]
     kwargs: dict[str, Any]
     dtype_policy: str
+
+
+def is_built_in(kind: type) -> bool:
+    """Whether a class comes with rlphase."""
+    return kind.__module__.startswith("rlphase.")
 
 
 class Randomness:
@@ -122,6 +127,10 @@ class ThreadGuard:
 class Registry:
     """Everything by the name that a checkpoint keeps it under.
 
+    Args:
+        saved_as: the name of the class whose checkpoints the agent shares.
+        config: the agent's, with the defaults that suit its observations.
+
     Attributes:
         identity: what a checkpoint must agree on, beside the shapes of its variables.
         factories: for each network, the factory that `add_network` was given, if any.
@@ -136,19 +145,39 @@ class Registry:
     """
 
     def __init__(
-        self, construction: Construction, preprocessor: Preprocessor, randomness: Randomness, defaults: Defaults
+        self,
+        construction: Construction,
+        saved_as: str,
+        config: Any,
+        preprocessor: Preprocessor,
+        randomness: Randomness,
+        defaults: Defaults,
     ) -> None:
+        observation_space = describe(preprocessor.observations.space)
+        action_space = describe(preprocessor.actions.space)
+        self.identity: dict[str, Any] = {
+            "agent": saved_as,
+            "observation space": observation_space,
+            "action space": action_space,
+            "action bounds": preprocessor.actions.bounds(),
+            "frame_stack": config.frame_stack,
+        }
+        self.settings: dict[str, Any] = {
+            "agent": construction.agent_class.__name__,
+            "seed": randomness.seed,
+            "observation_space": observation_space,
+            "action_space": action_space,
+            "config": {field.name: getattr(config, field.name) for field in dataclasses.fields(config)},
+        }
         self.construction = construction
         self.preprocessor = preprocessor
         self.randomness = randomness
         self.defaults = defaults
-        self.identity: dict[str, Any] = {}
         self.networks: dict[str, Network] = {}
         self.factories: dict[str, Factory | None] = {}
         self.optimizers: dict[str, Optimizer] = {}
         self.variables: dict[str, list[tf.Variable]] = {}
         self.parts: dict[str, _format.Part] = {"preprocessor": preprocessor, "randomness": randomness}
-        self.settings: dict[str, Any] = {}
         self.metrics = Means()
         self.default_torsos: list[str] = []
         self.learner: Registry | None = None
@@ -179,7 +208,7 @@ class Registry:
 
     def architecture(self) -> _format.Architecture:
         return {
-            "keras": 3 if _keras_compat.KERAS_3 else 2,
+            "keras": KERAS_MAJOR,
             "layers": {name: layer_settings(network) for name, network in self.all_networks().items()},
             "optimizers": {name: slot_kinds(optimizer) for name, optimizer in self.all_optimizers().items()},
         }
@@ -188,24 +217,15 @@ class Registry:
         layers = {f"{name} layers": _keras_compat.layer_kinds(network) for name, network in self.all_networks().items()}
         if self.learner is None:
             return self.identity | layers
-        return (
-            self.learner.identity
-            | {"agent": self.identity["agent"], "learner": self.learner.identity["agent"]}
-            | layers
-        )
+        classes = {"agent": self.identity["agent"], "learner": self.learner.identity["agent"]}
+        return self.learner.identity | classes | layers
 
     def all_variables(self) -> dict[str, list[tf.Variable]]:
         groups: dict[str, list[tf.Variable]] = {}
         for prefix, each in self.with_learner():
-            own = {
-                **{
-                    name: [*map(_keras_compat.raw, net.weights), *_keras_compat.seeds(net)]
-                    for name, net in each.networks.items()
-                },
-                **{name: state_variables(optimizer) for name, optimizer in each.optimizers.items()},
-                **each.variables,
-                "normalizer": each.preprocessor.normalizer.variables,
-            }
+            own = {name: _weights_and_seeds(network) for name, network in each.networks.items()}
+            own |= {name: state_variables(optimizer) for name, optimizer in each.optimizers.items()}
+            own |= each.variables | {"normalizer": each.preprocessor.normalizer.variables}
             groups |= {prefix + name: group for name, group in own.items()}
         return groups
 
@@ -250,14 +270,5 @@ class Registry:
         return all(np.isfinite(weight.numpy()).all() for weight in weights if weight.dtype.is_floating)
 
 
-def check_parts(parts: Mapping[str, _format.Part], saved: Mapping[str, Any], spec: Spec) -> None:
-    """Refuses saved parts before any is loaded.
-
-    Most parts check a snapshot as they load it, which can be undone. Those whose loading cannot be undone, because
-    it breaks off episodes, have a `check_snapshot`.
-    """
-    for name, part in parts.items():
-        if name not in saved:
-            raise Damage(f"it lacks the part {name!r}")
-        if hasattr(part, "check_snapshot"):
-            part.check_snapshot(saved[name], spec)
+def _weights_and_seeds(network: Network) -> list[tf.Variable]:
+    return [*map(_keras_compat.raw, network.weights), *_keras_compat.seeds(network)]

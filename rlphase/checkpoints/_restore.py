@@ -12,17 +12,17 @@ import tensorflow as tf
 
 from rlphase import _defaults, _keras_compat
 from rlphase._checks import check_type
-from rlphase._keras_compat import global_policy, under_policy
+from rlphase._keras_compat import under_policy
 from rlphase._signals import HeldSignals, uninterrupted
 from rlphase._storage import _format
 from rlphase._storage._archive import PathLike
-from rlphase._storage._schema import check_same, errors_naming, mismatch
+from rlphase._storage._schema import Damage, check_same, errors_naming, mismatch
 from rlphase.buffers._buffer import Buffer
 from rlphase.buffers._replay import ReplayBuffer
 from rlphase.buffers._rollout import RolloutBuffer
 from rlphase.checkpoints import _file
 from rlphase.checkpoints._fingerprint import first_difference
-from rlphase.checkpoints._registry import LEARNERS, Construction, Registry, check_parts
+from rlphase.checkpoints._registry import LEARNERS, Registry
 from rlphase.inputs._spec import Spec
 from rlphase.optimizers import Optimizer
 from rlphase.optimizers._ownership import start_from_weights, state_in_format_1, unattached, why_inexact
@@ -32,18 +32,7 @@ _SAME_OPTIMIZER = "Use the optimizer that it had, or take the weights alone with
 _EPISODES = ("position", "observer")
 """Loading these parts breaks off the episodes in progress, which cannot be undone. So they come last."""
 
-_CONSTRUCTION = "_construction"
-
 Groups = dict[str, list[tf.Variable]]
-
-
-def remember_construction(agent: object, config_class: type, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
-    """Notes the call that builds an agent, so that it can be described, or made again."""
-    vars(agent)[_CONSTRUCTION] = Construction(type(agent), config_class, args, kwargs, global_policy())
-
-
-def construction_of(agent: object) -> Construction:
-    return vars(agent)[_CONSTRUCTION]
 
 
 def restore(agents: Sequence[Any], path: PathLike, *, weights_only: bool) -> None:
@@ -71,7 +60,7 @@ def _built_as_saved(agents: Sequence[Any], checkpoint: _format.Checkpoint) -> It
             rebuilding |= own.differ_from(version)
             rebuilding |= same_kind and any(forms.get(name, form) != form for name, form in own.forms.items())
             if rebuilding:
-                call = construction_of(agent)
+                call = agent.registry.construction
                 kwargs = {key: _unattached(value) for key, value in call.kwargs.items()}
                 with _defaults.as_of(version, forms), under_policy(call.dtype_policy):
                     type(agent).__init__(agent, *map(_unattached, call.args), **kwargs)
@@ -109,7 +98,7 @@ def _restore_all(registry: Registry, spec: Spec, checkpoint: _format.Checkpoint)
         _check_layers(architecture, registry)
         check_same(architecture["optimizers"], registry.architecture()["optimizers"], _SAME_OPTIMIZER)
     parts = registry.all_parts()
-    check_parts(parts, checkpoint["parts"], spec)
+    _check_parts(parts, checkpoint["parts"], spec)
     memory = checkpoint["memory"]
     buffer = registry.buffer
     contents = None if memory is None or buffer is None else buffer.fit_contents(memory["layout"], memory["content"])
@@ -145,7 +134,7 @@ def _restore_weights(registry: Registry, spec: Spec, checkpoint: _format.Checkpo
     check_same(_shapes(saved), _shapes(variables), _SAME_AGENT)
     if checkpoint["architecture"] is not None:
         _check_layers(checkpoint["architecture"], registry)
-    check_parts(parts, checkpoint["parts"], spec)
+    _check_parts(parts, checkpoint["parts"], spec)
     with uninterrupted:
         _load(parts, checkpoint["parts"], None, None)
         _assign(variables, saved)
@@ -217,6 +206,19 @@ def _check_layers(saved: _format.Architecture, registry: Registry) -> None:
     for name, network in registry.all_networks().items():
         if difference := first_difference(saved["layers"][name], saved["keras"], network):
             raise mismatch(f"a layer of the {name} network", *difference, _SAME_AGENT)
+
+
+def _check_parts(parts: Mapping[str, _format.Part], saved: Mapping[str, Any], spec: Spec) -> None:
+    """Refuses saved parts before any is loaded.
+
+    Most parts check a snapshot as they load it, which can be undone. Those whose loading cannot be undone, because
+    it breaks off episodes, have a `check_snapshot`.
+    """
+    for name, part in parts.items():
+        if name not in saved:
+            raise Damage(f"it lacks the part {name!r}")
+        if hasattr(part, "check_snapshot"):
+            part.check_snapshot(saved[name], spec)
 
 
 def _load(parts: Mapping[str, _format.Part], saved: Mapping[str, Any], buffer: Buffer | None, contents: Any) -> None:

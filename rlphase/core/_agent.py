@@ -18,6 +18,7 @@ from rlphase._checks import check_count
 from rlphase._compiled import Compiler, Metrics
 from rlphase._defaults import Defaults
 from rlphase._habits import answer_to, answering_habits, check_keywords
+from rlphase._keras_compat import global_policy
 from rlphase._metrics import Means, Total
 from rlphase._settings import for_images
 from rlphase._signals import HeldSignals, uninterrupted
@@ -33,8 +34,8 @@ from rlphase.buffers._replay import ReplayBuffer
 from rlphase.building._audit import is_noisy
 from rlphase.building._maker import Builder, NetworkMaker, check_outputs
 from rlphase.checkpoints import _file
-from rlphase.checkpoints._registry import Randomness, Registry
-from rlphase.checkpoints._restore import construction_of, remember_construction, restore
+from rlphase.checkpoints._registry import Construction, Randomness, Registry, is_built_in
+from rlphase.checkpoints._restore import restore
 from rlphase.core import _assignment, _offline
 from rlphase.core._clock import Clock
 from rlphase.core._config import Config, ConfigT
@@ -59,7 +60,6 @@ from rlphase.optimizers._ownership import also_train, attach, current_learning_r
 from rlphase.phase import EVAL, TRAIN, PhaseContext, Phases, PhaseTable, check_phase, resolve_phases
 from rlphase.runs._run import Callback, Options, Run
 from rlphase.schedules import Rate
-from rlphase.spaces import describe
 
 _USUAL_PHASES = Phases(act=EVAL, target=EVAL, loss=TRAIN)
 
@@ -88,6 +88,7 @@ class Agent(Generic[ConfigT]):
 
     config: ConfigT
     config_class: ClassVar[type[Config]] = Config
+    _construction: Construction
     _family = 0
     """Keeps the generators of an imitator apart from those of its learner, which has the same seed."""
     _learns_from_rewards = True
@@ -104,7 +105,7 @@ class Agent(Generic[ConfigT]):
             raise TypeError(answer)
         check_keywords(cls, kwargs, [field.name for field in dataclasses.fields(cls.config_class)])
         agent = super().__new__(cls)
-        remember_construction(agent, cls.config_class, args, kwargs)
+        agent._construction = Construction(cls, args, kwargs, global_policy())
         return agent
 
     if not TYPE_CHECKING:  # A type checker would take any misspelt name for an attribute.
@@ -149,64 +150,37 @@ class Agent(Generic[ConfigT]):
         default_phases = phases if isinstance(phases, Phases) else phases(self.config)
         self.phases = resolve_phases(config.phases, default_phases, type(self).__name__)
         self.clock = Clock()
-        self.registry = Registry(construction_of(self), self._preprocessor, self._randomness, defaults)
+        self._position = Position()
+        self._observer = Observer()
+        saved_as = self._saved_as()
+        self.registry = Registry(
+            self._construction, saved_as.__name__, self.config, self._preprocessor, self._randomness, defaults
+        )
+        self.registry.parts |= {"clock": self.clock, "position": self._position, "observer": self._observer}
         self.optimizers: Mapping[str, Optimizer] = types.MappingProxyType(self.registry.optimizers)
         self._compiler = Compiler(config.compile)
         self._builder = Builder(self._randomness.building)
         self._maker = NetworkMaker(self._preprocessor, self._builder, defaults)
         self.registry.default_torsos = self._maker.default_torsos
         self._updater = Updater(self._watched_train_step, self.clock, self._compiler, self.registry.optimizers)
-        self._untrained = UntrainedWatch(self.registry, self._maker.sources, extends_built_in=bool(self._built_ins()))
-        self._position = Position()
-        self._observer = Observer()
+        self._untrained = UntrainedWatch(self.registry, self._maker.sources, extends_built_in=is_built_in(saved_as))
         self._actor: Actor | None = None
         self._learner: Agent[Any] | None = None
         self._warned_of_no_update = False
-        self._register()
 
     @classmethod
     def _checked_config(cls, config: ConfigT | None) -> ConfigT:
         kind = cls.config_class
         if config is not None and not isinstance(config, kind):
-            module = "rlphase." if kind.__module__.startswith("rlphase.") else ""
+            module = "rlphase." if is_built_in(kind) else ""
             raise TypeError(f"{cls.__name__} takes config={module}{kind.__name__}(...), got {config!r}.")
         return typing.cast(ConfigT, kind()) if config is None else config
 
     @classmethod
-    def _lineage(cls) -> list[type]:
-        """The agent's class and its bases, up to but not including `Agent`."""
-        return [kind for kind in cls.__mro__ if issubclass(kind, Agent) and kind is not Agent]
-
-    @classmethod
-    def _built_ins(cls) -> list[type]:
-        """Those of its lineage that come with rlphase."""
-        return [kind for kind in cls._lineage() if kind.__module__.startswith("rlphase.")]
-
-    def _register(self) -> None:
-        """Tells the registry what a checkpoint must agree on, what a run records, and the parts of every agent."""
-        # A subclass of one of rlphase's agents shares its checkpoints.
-        saved_as = (self._built_ins() or self._lineage()[::-1] or [Agent])[0]
-        observation_space = describe(self.observation_space)
-        action_space = describe(self.action_space)
-        self.registry.identity |= {
-            "agent": saved_as.__name__,
-            "observation space": observation_space,
-            "action space": action_space,
-            "action bounds": self._preprocessor.actions.bounds(),
-            "frame_stack": self.config.frame_stack,
-        }
-        self.registry.settings |= {
-            "agent": type(self).__name__,
-            "seed": self.seed,
-            "observation_space": observation_space,
-            "action_space": action_space,
-            "config": {field.name: getattr(self.config, field.name) for field in dataclasses.fields(self.config)},
-        }
-        self.registry.parts |= {
-            "clock": self.clock,
-            "position": self._position,
-            "observer": self._observer,
-        }
+    def _saved_as(cls) -> type:
+        """The class whose checkpoints this one shares: the nearest of rlphase's agents, or else the user's base."""
+        lineage = [kind for kind in cls.__mro__ if issubclass(kind, Agent) and kind is not Agent]
+        return next(filter(is_built_in, lineage), lineage[-1] if lineage else Agent)
 
     # What an agent's author defines.
 
@@ -345,7 +319,7 @@ class Agent(Generic[ConfigT]):
             seed=self._builder.seed(),
             clock=self.clock.now,
             penalized=tuple(each for each in trained if isinstance(each, Network)),
-            inspect_loss=None if type(self) in self._built_ins() else self._untrained.inspect_loss,
+            inspect_loss=None if is_built_in(type(self)) else self._untrained.inspect_loss,
         )
         loss_name = f"the loss that {type(self).__name__} gives its {name}"
         self.registry.optimizers[name] = attach(optimizer, weights, attachment, has_kl=has_kl, loss_name=loss_name)

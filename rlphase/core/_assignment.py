@@ -46,7 +46,7 @@ def is_assigned_by(agent: object) -> bool:
         owner = frame.f_code.co_qualname.rpartition(".")[0]
         return owner in classes and any(local is agent for local in frame.f_locals.values())
 
-    frames = []
+    frames = []  # From the assignment outwards, less the frames that only pass it on to here.
     frame = inspect.currentframe()
     while frame := frame and frame.f_back:
         if frame.f_code.co_name not in ("takes_over", "seed", "__setattr__"):

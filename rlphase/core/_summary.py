@@ -5,7 +5,7 @@ import math
 from collections.abc import Callable, Mapping, Sequence
 from typing import TypeAlias
 
-from rlphase._text import printable
+from rlphase._text import aligned, printable
 from rlphase.acting._actor import Actor
 from rlphase.building._default_torsos import torso_name
 from rlphase.networks import Network
@@ -63,15 +63,11 @@ def summary(
         [("pass", "networks", "phase"), *[(name, which, repr(phase)) for name, which, phase in passes]],
     ]
     doubts = [f"The {leaf.name} {other}" for leaf in observations.leaves if (other := other_reading(leaf.space))]
-    return "\n\n".join([title, *map(_aligned, tables), _acting(actor), *map(printable, doubts)])
+    blocks = ["\n".join(aligned(table, gap=2)) for table in tables]
+    return "\n\n".join([title, *blocks, _acting(actor), *map(printable, doubts)])
 
 
 def _acting(actor: Actor) -> str:
     reasons = actor.why_tensorflow(explore=True), actor.why_tensorflow(explore=False)
     exploring, greedy = ("NumPy" if reason is None else f"TensorFlow, since {reason}" for reason in reasons)
     return f"Acts with {greedy}." if exploring == greedy else f"Explores with {exploring}. Acts greedily with {greedy}."
-
-
-def _aligned(table: Sequence[Sequence[str]]) -> str:
-    widths = [max(map(len, column)) for column in zip(*table)]
-    return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in table)

@@ -47,8 +47,7 @@ def build_replica(constructor_call: bytes) -> Agent[Any]:
 def _call_with_seed(registry: Registry) -> Construction:
     """The constructor's call, with the seed that was drawn if it had none. A factory may make constants from it."""
     call = registry.construction
-    agent_class: Any = call.agent_class
-    signature = inspect.signature(agent_class.__init__)
+    signature = inspect.signature(call.agent_class.__init__)
     if "seed" not in signature.parameters:
         return call
     bound = signature.bind(None, *call.args, **call.kwargs)

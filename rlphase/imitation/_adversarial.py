@@ -34,6 +34,8 @@ from rlphase.phase import EVAL, TRAIN, PhaseContext, Phases
 _OFF_POLICY_TRAIN_EVERY = 256
 _STEEPEST_SLOPE = 3.0
 """Of the default torso. At 1 it overlooks small differences, and the learner circles around the expert."""
+_NEWEST_SHARE = 0.1
+"""Of the learner's termination rate. One rollout holds too few terminations to measure it."""
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -109,9 +111,8 @@ class Adversarial(Agent[AdversarialConfigT]):
         self._absorbing = AbsorbingState(self._rarest_termination)
         self._periods = _Periods()
         self._learned_rewards = Means()
-        self._past = PastSteps(
-            preprocessor, config.past_share if self.buffer.on_policy else 0.0
-        )  # A replay has its own.
+        past_share = config.past_share if self.buffer.on_policy else 0.0  # A replay holds past steps already.
+        self._past = PastSteps(preprocessor, past_share)
         self.registry.parts |= {"absorbing state": self._absorbing, "bursts": self._periods, "past steps": self._past}
 
     def _add_discriminator(self, optimizer: AnyOptimizer, *networks: Network) -> None:
@@ -275,10 +276,6 @@ def spectral_mlp() -> Any:
     """The default torso of a discriminator, whose slope is bounded. `MLP(())` only flattens and joins the inputs."""
     hidden = [_keras_compat.spectral_normalization(keras.layers.Dense(100, activation="tanh")) for _ in range(2)]
     return [MLP(()), keras.layers.Rescaling(_STEEPEST_SLOPE), *hidden]
-
-
-_NEWEST_SHARE = 0.1
-"""Of the learner's termination rate. One rollout holds too few terminations to measure it."""
 
 
 class AbsorbingState:

@@ -13,9 +13,9 @@ from rlphase.building._maker import choose_factory
 from rlphase.core._agent import Agent
 from rlphase.demonstrations._demonstrations import Demonstrations
 from rlphase.envs._batched import observed_batch
-from rlphase.envs._checks import check_env
+from rlphase.envs._checks import check_env, is_vector
 from rlphase.imitation._adversarial import Adversarial, AdversarialConfig, scores, spectral_mlp
-from rlphase.imitation._reward_wrappers import rewarded
+from rlphase.imitation._reward_wrappers import LearnedReward, LearnedRewards
 from rlphase.imitation._steps import Steps
 from rlphase.networks._heads import LinearHead
 from rlphase.phase import EVAL, PhaseContext, naming_passes
@@ -100,10 +100,13 @@ class AIRL(Adversarial[AIRLConfig]):
             autoreset_mode: that of a vector env which does not state it.
         """
         check_env(env, self.observation_space, self.action_space)
-        return rewarded(env, self._preprocessor.observations, self._preprocessor.actions, self._pay, autoreset_mode)
+        observations = self._preprocessor.observations
+        actions = self._preprocessor.actions
+        if is_vector(env):
+            return LearnedRewards(env, observations, actions, self._pay, autoreset_mode)
+        return LearnedReward(env, observations, actions, self._pay)
 
-    def _pay(self, *step: Any) -> np.ndarray:
-        steps = Steps(*step)
+    def _pay(self, steps: Steps) -> np.ndarray:
         (rewards,) = self._compiler.run(self._compute_pay, steps._replace(next_observations=[]))
         if not steps.terminated.any():
             return rewards

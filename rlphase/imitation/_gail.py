@@ -67,14 +67,16 @@ class GAIL(Adversarial[GAILConfig]):
         config: GAILConfig | None = None,
         seed: int | None = None,
     ) -> None:
-        only = self._checked_config(config).observations_only
-        super().__init__(learner, demonstrations, config, seed, needs_actions=not only, needs_next=only)
+        observations_only = self._checked_config(config).observations_only
+        super().__init__(
+            learner, demonstrations, config, seed, needs_actions=not observations_only, needs_next=observations_only
+        )
         self._discriminator = self.add_network(
             "discriminator",
             choose_factory(torso=torso, network=network),
             head=None if network else lambda: LinearHead(1),
             dense=spectral_mlp,
-            beside="next_observations" if only else "actions",
+            beside="next_observations" if observations_only else "actions",
         )
         if network is not None:
             self.check_outputs(self._discriminator, (1,), (), logits=True)
@@ -84,13 +86,15 @@ class GAIL(Adversarial[GAILConfig]):
         """The rewards `[B]` for a batch of steps. With `observations_only`, pass `next_observations`."""
         codec = self._preprocessor.observations
         action_codec = self._preprocessor.actions
-        only = self.config.observations_only
-        if (next_observations if only else actions) is None:
-            raise TypeError(f"This discriminator also needs {'next_observations' if only else 'actions'}=.")
+        observations_only = self.config.observations_only
+        if (next_observations if observations_only else actions) is None:
+            raise TypeError(
+                f"This discriminator also needs {'next_observations' if observations_only else 'actions'}=."
+            )
         leaves = observed_batch(codec, action_codec, observations, None).leaves
         rows = (len(leaves[0]),)
-        chosen = None if only else action_codec.from_env(actions, rows)
-        steps = Steps(leaves, chosen, codec.split(next_observations, rows) if only else [], None)
+        chosen = None if observations_only else action_codec.from_env(actions, rows)
+        steps = Steps(leaves, chosen, codec.split(next_observations, rows) if observations_only else [], None)
         return np.array(self._reward_form(*self._reward_logits(steps)))
 
     def _inputs(self, steps: Steps) -> Nest:

@@ -1,4 +1,4 @@
-"""Wrappers that pay a learned reward in place of the env's."""
+"""Wrappers that pay a learned reward in place of the env's, which moves to `info`."""
 
 from collections.abc import Callable
 from typing import Any, TypeAlias
@@ -7,25 +7,17 @@ import gymnasium as gym
 import numpy as np
 from gymnasium.vector import AutoresetMode
 
-from rlphase._types import Env, Nest
+from rlphase._types import Nest
 from rlphase.envs._batched import ArrayCodec, Observed
-from rlphase.envs._checks import checked_reset, checked_step, is_vector
+from rlphase.envs._checks import checked_reset, checked_step
 from rlphase.envs._stepping import StepOptions, VectorStepper
+from rlphase.imitation._steps import Steps
 from rlphase.spaces import Actions, Leaves, Observations
 
-Pay: TypeAlias = Callable[[Leaves, np.ndarray, Leaves, np.ndarray], np.ndarray]
-"""Gives the rewards `[N]` for observations, actions, next observations and terminations, in the agent's form."""
+Pay: TypeAlias = Callable[[Steps], np.ndarray]
+"""Gives the rewards `[N]` for N steps."""
 
 _OWN_REWARD = "env_reward"
-
-
-def rewarded(
-    env: Env, observations: Observations, actions: Actions, pay: Pay, autoreset_mode: AutoresetMode | str | None
-) -> Env:
-    """Wraps an env or a vector env so that it pays what `pay` gives. Its own reward moves to `info`."""
-    if is_vector(env):
-        return LearnedRewards(env, observations, actions, pay, autoreset_mode)
-    return LearnedReward(env, observations, actions, pay)
 
 
 def _require_reset(has_been_reset: bool) -> None:
@@ -58,7 +50,7 @@ class LearnedReward(gym.Wrapper):
         taken = self._actions.from_env(action)[None]
         observation, reward, terminated, truncated, info = checked_step(self.env.step(action))
         self._latest = self._read(observation)
-        (paid,) = self._pay(before, taken, self._latest, np.array([bool(terminated)]))
+        (paid,) = self._pay(Steps(before, taken, self._latest, np.array([bool(terminated)])))
         return observation, float(paid), terminated, truncated, info | {_OWN_REWARD: reward}
 
 
@@ -98,7 +90,7 @@ class LearnedRewards(gym.vector.VectorWrapper):
         taken = self._actions.from_env(actions, (self.num_envs,))
         observations, rewards, terminated, truncated, infos = checked_step(self.env.step(actions))
         step = self._stepper.read_step(observations, rewards, terminated, truncated, infos)
-        paid = self._pay(before, taken, step.reached.leaves, step.terminated).astype(np.float64)
+        paid = self._pay(Steps(before, taken, step.reached.leaves, step.terminated)).astype(np.float64)
         if step.skipped is not None:
             paid[step.skipped] = 0.0
         return observations, paid, terminated, truncated, self._with_own_rewards(infos, rewards)

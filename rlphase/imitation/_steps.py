@@ -60,9 +60,9 @@ class Expert:
         self.step_limit: int | None = None
         self._rates: dict[int | None, tuple[float, float]] = {}
 
-        observations = np.array([len(each.leaves[0]) for each in encoded])
-        starts = observations.cumsum() - observations
-        steps = observations - 1 if needs_next else [len(episode) for episode in self._episodes]
+        lengths = np.array([len(each.leaves[0]) for each in encoded])
+        starts = lengths.cumsum() - lengths
+        steps = lengths - 1 if needs_next else [len(episode) for episode in self._episodes]
         self._rows = np.concatenate([start + np.arange(count) for start, count in zip(starts, steps)])
         """For each step, the row of its observation."""
         if not len(self._rows):

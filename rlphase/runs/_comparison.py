@@ -11,9 +11,9 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from rlphase._checks import check_number
-from rlphase._text import printable
-from rlphase.runs._folder import read_record, record_path
-from rlphase.runs._plots import curve_of, history_of, runs_of
+from rlphase._text import aligned, printable
+from rlphase.runs._folder import history_of, is_path, read_record, record_path, runs_of
+from rlphase.runs._logs import curve_of
 
 _RESAMPLES = 10_000
 _FEWEST_RUNS = 5
@@ -71,8 +71,7 @@ class Comparison:
             interval = " to ".join(map(_figure, group.interval))
             worst = f"{_figure(group.worst)} ({group.worst_run})"
             rows.append((label, str(len(group.scores)), _figure(group.iqm), interval, worst))
-        widths = [max(map(len, column)) for column in zip(*rows)]
-        lines = ["   ".join(map(str.ljust, row, widths)).rstrip() for row in rows]
+        lines = aligned(rows, gap=3)
         lines += [
             f"Probability of improvement of {later} over {earlier}: {self.improvement[later, earlier]:.2f}"
             for earlier, later in itertools.combinations(self.groups, 2)
@@ -117,7 +116,7 @@ def compare(groups: Mapping[str, Any] | Sequence[Any], *, metric: str | None = N
 
 
 def _name(run: Any, otherwise: str) -> str:
-    return str(run) if isinstance(run, str | os.PathLike) else otherwise
+    return str(run) if is_path(run) else otherwise
 
 
 def _history(run: Any) -> Sequence[Mapping[str, Any]] | None:

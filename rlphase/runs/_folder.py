@@ -1,9 +1,10 @@
-"""A run's folder: its lock, its config and the names of its files."""
+"""A run's folder: its lock, its config, and where its files are found."""
 
 import contextlib
 import errno
 import itertools
 import json
+import os
 import re
 import shutil
 import warnings
@@ -15,7 +16,7 @@ import filelock
 
 from rlphase._storage import _archive
 from rlphase._types import Row
-from rlphase.runs._logs import Events, MetricsFile, is_metrics_file
+from rlphase.runs._logs import Events, MetricsFile, is_metrics_file, read_metrics
 
 _NO_LOCKS = (errno.ENOLCK, errno.ENOSYS, errno.ENOTSUP, errno.EOPNOTSUPP)
 _LEFTOVER = re.compile(rf"\.[0-9a-f]{{32}}{re.escape(_archive.PARTIAL)}")
@@ -133,6 +134,30 @@ def runs_in(folder: Path) -> list[Path]:
         return [folder]
     children = sorted(folder.glob("*/"), key=lambda child: (len(child.name), child.name))  # seed-9 before seed-10
     return [run for child in children if child.is_dir() for run in runs_in(child)]
+
+
+def is_path(value: Any) -> bool:
+    return isinstance(value, str | os.PathLike)
+
+
+def runs_of(group: Any) -> Sequence[Any]:
+    """The runs of a group, which is one run, a list of runs, or a folder with runs below it."""
+    if not is_path(group):
+        if len(group) == 0 or isinstance(group[0], Mapping):  # It is one history.
+            return [group]
+        return [run for each in group for run in (runs_of(each) if is_path(each) else [each])]
+    path = _archive.as_path(group)
+    if not (runs := [path] if path.is_file() else runs_in(path)):
+        raise FileNotFoundError(f"There is no run in {str(group)!r}, nor in a folder below it.")
+    return runs
+
+
+def history_of(run: Any) -> Sequence[Mapping[str, Any]]:
+    """The history of a run that is given as its folder, as its CSV file, or as that history."""
+    if not is_path(run):
+        return run
+    path = _archive.as_path(run)
+    return read_metrics(metrics_path(path) if path.is_dir() else path)
 
 
 def _own_path(usual: Path, is_ours: Callable[[Path], bool]) -> Path:

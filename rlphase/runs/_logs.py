@@ -4,12 +4,14 @@ import contextlib
 import csv
 import importlib.util
 import io
+import math
 import time
 import warnings
 from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import tensorflow as tf
 
 from rlphase._storage import _archive
@@ -95,6 +97,16 @@ def read_metrics(path: Path) -> list[Row]:
 def unit_of(row: Mapping[str, Any]) -> str:
     """What a run counts: env steps or, if it has no env, updates."""
     return "steps" if "steps" in row or "updates" not in row else "updates"
+
+
+def curve_of(history: Sequence[Mapping[str, Any]], metric: str) -> np.ndarray:
+    """`[2, points]`: the steps or updates at which a metric has a value, and those values."""
+    points = [(row[unit_of(row)], row.get(metric, math.nan)) for row in history]
+    points = [(steps, value) for steps, value in points if not isinstance(value, str) and not math.isnan(value)]
+    if not points:
+        found = sorted({key for row in history for key in row})
+        raise ValueError(f"A run has no values of {metric!r}. Its metrics are {found}; pass one as metric=.")
+    return np.array(points).T
 
 
 def _row(cells: dict[str, str]) -> Row:

@@ -1,17 +1,14 @@
 """Pictures of runs and of return distributions."""
 
-import math
-import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
 
 from rlphase._checks import import_extra
-from rlphase._storage._archive import as_path
 from rlphase.phase import EVAL
-from rlphase.runs._folder import metrics_path, runs_in
-from rlphase.runs._logs import read_metrics, unit_of
+from rlphase.runs._folder import history_of, runs_of
+from rlphase.runs._logs import curve_of, unit_of
 
 
 def _axes(ax: Any) -> Any:
@@ -20,39 +17,6 @@ def _axes(ax: Any) -> Any:
     ax.spines[["top", "right"]].set_visible(False)
     ax.grid(alpha=0.25)
     return ax
-
-
-def _is_path(value: Any) -> bool:
-    return isinstance(value, str | os.PathLike)
-
-
-def runs_of(group: Any) -> Sequence[Any]:
-    """The runs of a group, which is one run, a list of runs, or a folder with runs below it."""
-    if not _is_path(group):
-        if len(group) == 0 or isinstance(group[0], Mapping):  # It is one history.
-            return [group]
-        return [run for each in group for run in (runs_of(each) if _is_path(each) else [each])]
-    path = as_path(group)
-    if not (runs := [path] if path.is_file() else runs_in(path)):
-        raise FileNotFoundError(f"There is no run in {str(group)!r}, nor in a folder below it.")
-    return runs
-
-
-def history_of(run: Any) -> Sequence[Mapping[str, Any]]:
-    if not _is_path(run):
-        return run
-    path = as_path(run)
-    return read_metrics(metrics_path(path) if path.is_dir() else path)
-
-
-def curve_of(history: Sequence[Mapping[str, Any]], metric: str) -> np.ndarray:
-    """`[2, points]`: the steps or updates at which a metric has a value, and those values."""
-    points = [(row[unit_of(row)], row.get(metric, math.nan)) for row in history]
-    points = [(steps, value) for steps, value in points if not isinstance(value, str) and not math.isnan(value)]
-    if not points:
-        found = sorted({key for row in history for key in row})
-        raise ValueError(f"A run has no values of {metric!r}. Its metrics are {found}; pass one as metric=.")
-    return np.array(points).T
 
 
 def plot_learning_curves(runs: Any, *, metric: str = "train/return", ax: Any = None) -> Any:

@@ -115,7 +115,10 @@ class Run:
             if options.run_dir is not None:
                 folder = opened(options.run_dir, resume=bool(options.resume), unit=activity.unit)
                 self._folder = cleanup.enter_context(folder)
-                self._begin_in(self._folder)
+                if options.resume:
+                    self._resume_in(self._folder)
+                else:
+                    self._folder.begin(self._record(), self.history, activity.count)
             first_count = activity.count
             self._saved_at = time.monotonic()
             self._take_metrics()  # They are from before this run.
@@ -134,11 +137,9 @@ class Run:
             # An activity with a state of its own may have changed the agent on its way out.
             self._save(even_if_saved=activity.count != first_count and activity.snapshot() is not None)
 
-    def _begin_in(self, folder: Folder) -> None:
+    def _resume_in(self, folder: Folder) -> None:
+        """Takes over the folder's history, and brings its files to the point where the run goes on."""
         activity = self._activity
-        if not self._options.resume:
-            folder.begin(self._record(), self.history, activity.count)
-            return
         history, progress, is_unsaved = _resuming.resume(self._agent, activity, folder)
         # One NaN object, so that equal histories compare as equal.
         self.history = [{key: x if x == x else math.nan for key, x in row.items()} for row in history]
@@ -146,16 +147,19 @@ class Run:
             self._episodes.extend(Episode(*episode) for episode in progress.get("episodes", ()))
             self._means = Means(progress.get("means", ()))
             self._owes_evaluation = bool(progress.get("owes_evaluation")) and self._eval_every is not None
+        if not is_unsaved and not self._owes_evaluation:
+            self._saved_count = activity.count
+
         trains = self._has_work_left() or is_unsaved
         record = _resuming.continued_record(self._record(), folder, activity, trains=trains)
+        if not trains:  # A complete run keeps the settings that it was trained with.
+            record = folder.read_record() or record
         if trains or self._owes_evaluation:
             self._best_return = _resuming.best_return(folder)
             logged_up_to = activity.count - self._owes_evaluation  # That row is logged again.
-            folder.begin(record if trains else folder.read_record() or record, self.history, logged_up_to)
+            folder.begin(record, self.history, logged_up_to)
         elif progress is not None:
             folder.metrics.write(self.history)
-        if not is_unsaved and not self._owes_evaluation:
-            self._saved_count = activity.count
 
     def _record(self) -> Record:
         options = self._options
