@@ -43,6 +43,9 @@ class _Call(NamedTuple):
 class NumPyProgram:
     """Computes what a concrete function does, within rounding.
 
+    Attributes:
+        handles: those of the variables that it reads.
+
     Raises:
         Untranslatable: if the function draws noise, changes a variable, or has an op that `TRANSLATIONS` lacks.
     """
@@ -68,15 +71,20 @@ class NumPyProgram:
             for op in self._needed(function):
                 self._translate(op)
         self._outputs = [self._slot(tensor) for tensor in function.outputs]
+        self.handles = [handle for handle, _ in self._handles.values()]
         self._read = _tf_internals.variable_reader(list(self._handles.values()))
         self._weight_calls = self._calls[_Stage.WEIGHTS]
         self._input_calls = self._calls[_Stage.INPUTS]
         del self._examples, self._sources, self._captured
 
-    def read_weights(self) -> Values:
-        """Reads the variables, and computes what depends on them alone. Later writes do not change the result."""
+    def read_weights(self, known: Sequence[np.ndarray] | None = None) -> Values:
+        """Reads the variables, and computes what depends on them alone. Later writes do not change the result.
+
+        Args:
+            known: the value of each of `handles`, if the caller has them already.
+        """
         values = self._constants.copy()
-        for slot, value in zip(self._handles, self._read()):
+        for slot, value in zip(self._handles, self._read() if known is None else known):
             values[slot] = value
         if self._weight_calls:
             _run(self._weight_calls, values)

@@ -59,7 +59,7 @@ class Actor:
     def policy(self, policy: Policy) -> None:
         self._policy = policy
         # The compiler keeps a trace for each function object, so each policy gets objects of its own.
-        self.runtime = Runtime(functools.partial(self.program), self._compiler, self._act_with)
+        self.runtime = Runtime(functools.partial(self.program), self.variables, self._compiler, self._act_with)
         self._predict_program = functools.partial(self._predict)
         self._nested_start = self.initial_state(1)
         self._start = [np.asarray(leaf) for leaf in tf.nest.flatten(self._nested_start)]
@@ -200,7 +200,7 @@ class Actor:
 
     def set_weights(self, weights: Sequence[np.ndarray]) -> None:
         """Takes over what another actor's `get_weights` gave."""
-        self.runtime.release_weights()
+        self.runtime.weights.forget()
         for variable, value in zip(self._weights(), weights, strict=True):
             variable.assign(np.array(value), read_value=False)
 

@@ -1,5 +1,6 @@
 """Gathers the transitions that an agent trains on."""
 
+import contextlib
 import warnings
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple, TypeAlias
@@ -109,13 +110,10 @@ class Collector:
         if self._situation is None:
             self._reset()
         start = self.steps
-        if count > self.count:  # For one step it would only cost time.
-            self._actor.runtime.hold_weights()
-        try:
+        # For one step, holding the weights would only cost time.
+        with self._actor.runtime.weights.holding() if count > self.count else contextlib.nullcontext():
             while self.steps == start or (self.steps - start < count and not stop()):
                 self._step()
-        finally:
-            self._actor.runtime.release_weights()
         return self._hand_out()
 
     def leftovers(self) -> Transitions | None:
@@ -163,7 +161,7 @@ class Collector:
             next_states = _where(step.skipped, situation.state, next_states)
         if step.ended is not None:
             first = first | step.ended
-            next_states = _where(step.ended, self._actor.flat_state(None, 1), next_states)
+            next_states = next_states and _where(step.ended, self._actor.flat_state(None, 1), next_states)
         self._collected.append(transitions)
         self.steps += len(transitions.env_ids)
         self._first = first

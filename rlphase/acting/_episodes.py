@@ -100,14 +100,14 @@ class Statistics(EpisodeLog):
             self.metrics.append((f"info/{key}", 1, number))
 
     def _end_episode(self, row: int, step: EnvStep) -> None:
-        success = _info.step_entry(step.infos, "is_success", row)
+        success = _info.step_entry(step.infos, "is_success", row) if step.infos else None
         length = self._time - self._started_at.item(row)
         episode = Episode(self.totals.item(row), length, None if success is None else bool(success))
         self.totals[row] = 0.0
         self._started_at[row] = self._time
 
-        record = self._recorder.finished(step.infos, row) or {}
-        if (total := _as_number(record.get("r"))) is not None:
+        record = self._recorder.finished(step.infos, row) if step.infos else None
+        if record and (total := _as_number(record.get("r"))) is not None:
             self._has_seen_record = True
             self.episodes.append(Episode(total, int(_as_number(record.get("l")) or length), episode.success))
         elif self._recorder.found:  # A wrapper around the recorder has ended the episode.

@@ -2,14 +2,15 @@
 
 import re
 import warnings
-from collections.abc import Hashable
+from collections.abc import Hashable, Sequence
 from typing import NamedTuple
 
 import numpy as np
+import tensorflow as tf
 
 from rlphase._compiled import Compiler, Program, graph_of
-from rlphase._numpy import NumPyProgram, Untranslatable, Values, arithmetic
-from rlphase._tf_internals import has_fast_calls, op_watch
+from rlphase._numpy import NumPyProgram, Untranslatable, arithmetic
+from rlphase.acting._weight_cache import WeightCache
 from rlphase.phase import PhaseContext
 
 RUNTIMES = ("auto", "numpy", "tensorflow")
@@ -41,18 +42,21 @@ class Runtime:
 
     Args:
         program: takes the fields of `Arguments`, as tensors.
+        variables: those that it reads.
         compiler: runs the program in TensorFlow.
         setting: the config's `act_with`, one of `RUNTIMES`.
+
+    Attributes:
+        weights: those of the program in NumPy.
     """
 
-    def __init__(self, program: Program, compiler: Compiler, setting: str) -> None:
+    def __init__(self, program: Program, variables: Sequence[tf.Variable], compiler: Compiler, setting: str) -> None:
+        self.weights = WeightCache(variables if compiler.on_cpu and setting != "tensorflow" else [])
         self._program = program
         self._compiler = compiler
         self._setting = setting
         self._translations: dict[Hashable, NumPyProgram | str] = {}
         """For each kind of arguments, the NumPy program, or the reason why TensorFlow runs in its place."""
-        self._held: dict[NumPyProgram, tuple[object, Values]] | None = None
-        """While weights are held, each program's weights and the epoch of `op_watch` in which they were read."""
 
     def run(self, arguments: Arguments) -> list[np.ndarray]:
         """The actions, followed by the leaves of the next state."""
@@ -61,38 +65,12 @@ class Runtime:
             return self._compiler.run(self._program, *arguments)
         leaves, state, masks, noise, _ = arguments
         inputs = [array for array in (*leaves, *state, masks, noise) if array is not None]
-        return program(self._weights(program), inputs)
+        return program(self.weights.of(program), inputs)
 
     def why_tensorflow(self, arguments: Arguments) -> str | None:
         """The reason why arguments like these run in TensorFlow, or None if they run in NumPy."""
         program = self._translation(arguments)
         return program if isinstance(program, str) else None
-
-    def hold_weights(self) -> None:
-        """Until `release_weights`, reads the weights again only if TensorFlow has run something since the last read.
-
-        This saves time over a series of steps, and changes no result. Release them before an update, which would
-        otherwise have to move them to new memory.
-        """
-        if has_fast_calls():
-            op_watch.start(self)
-            self._held = {}
-
-    def release_weights(self) -> None:
-        """Goes back to reading the weights for each call."""
-        if self._held is not None:
-            self._held = None
-            op_watch.stop(self)
-
-    def _weights(self, program: NumPyProgram) -> Values:
-        held = self._held
-        if held is None:
-            return program.read_weights()
-        epoch = op_watch.epoch  # Taken first, so that a write by another thread during the read counts as later.
-        entry = held.get(program)
-        if entry is None or entry[0] is not epoch:
-            entry = held[program] = (epoch, program.read_weights())
-        return entry[1]
 
     def _translation(self, arguments: Arguments) -> NumPyProgram | str:
         if self._setting == "auto" and self._compiler.is_eager:

@@ -517,7 +517,8 @@ class Agent(Generic[ConfigT]):
                 with run.running(), Feed(self.registry, self.clock, run, get_collector) as feed:
                     steps_before = self.steps
                     updates_before = self.updates
-                    self.train_loop(iter(feed))
+                    with self.actor.runtime.weights.holding():
+                        self.train_loop(iter(feed))
         finally:
             self.buffer.expect_envs(1)
         self._warn_if_idle(steps_before, updates_before)
@@ -643,7 +644,7 @@ class Agent(Generic[ConfigT]):
             self._maker.start_batch_norms(new_batch_norms)
         totals = []
         while source.updates_due:
-            totals += self._updater.run(source.sample(generator, self.steps), self.seed)
+            totals += self._updater.run(source.sample(generator, self.steps), self.seed, self.actor.runtime.weights)
         if source.on_policy:  # Only now: a rollout is learned from under the statistics that it was played with.
             normalizer.publish_if_due()
             self._maker.start_batch_norms(new_batch_norms)

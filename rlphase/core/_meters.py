@@ -66,9 +66,8 @@ class Meters:
     def read(self) -> tf.Tensor:
         return self._totals.read_value()
 
-    def by_name(self, totals: np.ndarray) -> list[Total]:
+    def by_name(self, sums: list[float]) -> list[Total]:
         """The metrics in what `read` gave, less those that were not reported."""
-        sums = totals.tolist()
         counts = sums[_MOST_METRICS:]
         return [(name, count, total) for name, count, total in zip(self._slots, counts, sums) if count]
 

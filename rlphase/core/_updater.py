@@ -10,6 +10,7 @@ from rlphase._compiled import Compiler, Metrics, graph_of, map_tensors, repeat
 from rlphase._metrics import Total
 from rlphase._signals import uninterrupted
 from rlphase._types import Nest
+from rlphase.acting._weight_cache import WeightCache
 from rlphase.buffers._buffer import Sample
 from rlphase.buffers._minibatch import UpdateContext
 from rlphase.core._clock import Clock
@@ -20,13 +21,14 @@ from rlphase.optimizers._ownership import skipped_in_graph
 
 
 class _Plan(NamedTuple):
-    """What a trace takes for constant about a sample, which documents these."""
+    """What a trace takes for constant about a sample, which documents these, and about who acts."""
 
     unpack: Callable[[Nest, UpdateContext], Any]
     batches: int
     updates_per_batch: int
     prioritized: bool
     offline: bool
+    acting_weights: WeightCache | None
 
 
 class Updater:
@@ -56,9 +58,19 @@ class Updater:
         self._skipped = 0
         self._unchecked_updates = 0
 
-    def run(self, sample: Sample, seed: int) -> list[Total]:
-        """Learns from one sample, and returns the metrics. `seed` is that of `Minibatch.normal`."""
-        totals, skipped, *errors = self._compiler.run(self._learn, *self._arguments(sample, seed))
+    def run(self, sample: Sample, seed: int, acting_weights: WeightCache | None = None) -> list[Total]:
+        """Learns from one sample, and returns the metrics.
+
+        Args:
+            seed: that of `Minibatch.normal`.
+            acting_weights: the cache of the policy that acts next, which gets the new weights from the same call.
+        """
+        if acting_weights is not None:
+            acting_weights.forget()
+        report, weights, *errors = self._compiler.run(self._learn, *self._arguments(sample, seed, acting_weights))
+        if acting_weights is not None:
+            acting_weights.take_vector(weights)
+        skipped, *totals = report.tolist()
         updates = sample.used * sample.updates_per_batch
         with uninterrupted:
             self._clock.updates += updates
@@ -69,13 +81,17 @@ class Updater:
 
     def trace(self, sample: Sample) -> None:
         """Goes through the Python code of an update on a sample, and computes nothing."""
-        graph_of(self._learn, *self._arguments(sample, seed=0))
+        graph_of(self._learn, *self._arguments(sample, seed=0, acting_weights=None))
 
-    def _arguments(self, sample: Sample, seed: int) -> tuple[Nest, _Plan, np.ndarray]:
+    def _arguments(
+        self, sample: Sample, seed: int, acting_weights: WeightCache | None
+    ) -> tuple[Nest, _Plan, np.ndarray]:
         if not isinstance(sample, Sample):
             raise TypeError(f"A buffer's `sample` must return a parts.Sample, as Sample.of gives; got {sample!r:.200}.")
         prioritized = sample.prioritize is not None
-        plan = _Plan(sample.unpack, sample.batches, sample.updates_per_batch, prioritized, sample.offline)
+        plan = _Plan(
+            sample.unpack, sample.batches, sample.updates_per_batch, prioritized, sample.offline, acting_weights
+        )
         counts = np.array([seed % 2**31, self._clock.steps, self._clock.updates, sample.used], np.int64)
         return sample.arrays, plan, counts
 
@@ -89,7 +105,12 @@ class Updater:
                 optimizer.check()
 
     def _learn(self, arrays: Nest, plan: _Plan, counts: tf.Tensor) -> list[tf.Tensor]:
-        """The compiled call. It gives the metrics, the steps skipped so far and, with priorities, the errors."""
+        """The compiled call.
+
+        Returns:
+            One vector of the steps skipped so far and the metrics, since each result costs time; the acting weights;
+            and, with priorities, the errors.
+        """
         seed, steps, first_update, used = tf.unstack(counts)
         errors: list[tf.Tensor] = []
 
@@ -116,7 +137,8 @@ class Updater:
         if plan.prioritized and len(errors) != 1:
             raise ValueError("With priorities, train_step must call `batch.prioritize(errors)` once, outside its loss.")
         skipped = sum(map(skipped_in_graph, self._optimizers.values()), tf.constant(0, tf.int64))
-        return [self.meters.read(), skipped, *errors]
+        report = tf.concat([[tf.cast(skipped, tf.float32)], self.meters.read()], axis=0)
+        return [report, tf.zeros(0) if plan.acting_weights is None else plan.acting_weights.as_vector(), *errors]
 
     def _call_train_step(self, batch: Nest, plan: _Plan, context: UpdateContext) -> None:
         self.meters.begin_train_step()
