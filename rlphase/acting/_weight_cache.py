@@ -34,6 +34,8 @@ class WeightCache:
             for variable, start, end in zip(self._from_updates, [0, *ends], ends)
         }
         """By handle, where a variable lies in the vector that an update gives, and its shape."""
+        self._layouts: dict[NumPyProgram, list[tuple[slice, tuple[int, ...]]] | None] = {}
+        """The places of each program's variables, or None if one of them has none."""
         self._is_holding = False
         self.forget()
 
@@ -66,10 +68,12 @@ class WeightCache:
     def _as_updated(self, program: NumPyProgram, epoch: object) -> list[np.ndarray] | None:
         """A program's variables as the last update gave them; None if it left one out, or anything has run since."""
         given_in, vector = self._updated
-        places = [self._places.get(id(handle)) for handle in program.handles]
-        if given_in is not epoch or None in places:
+        if program not in self._layouts:
+            places = [self._places[id(handle)] for handle in program.handles if id(handle) in self._places]
+            self._layouts[program] = places if len(places) == len(program.handles) else None
+        if given_in is not epoch or (layout := self._layouts[program]) is None:
             return None
-        return [vector[entries].reshape(shape) for entries, shape in filter(None, places)]
+        return [vector[entries].reshape(shape) for entries, shape in layout]
 
     def forget(self) -> None:
         """Call it before an update. Kept weights share memory with their variables, which would have to move."""

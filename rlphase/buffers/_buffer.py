@@ -20,7 +20,7 @@ RewardFunction: TypeAlias = Callable[[Transitions], np.ndarray]
 OTHER_BUFFER = "Build the agent as it was built then, or leave its buffer behind with weights_only=True."
 
 
-@dataclasses.dataclass(frozen=True)
+@dataclasses.dataclass
 class Sample:
     """What `Buffer.sample` returns: the data of one compiled call. `Sample.of` makes one of transitions.
 

@@ -34,6 +34,11 @@ class ReturnMoments(Moments):
     def large_reward(self) -> float:
         return self.largest[(len(self.largest) - 1) // 2] if self.largest else math.inf
 
+    @property
+    def usual_size(self) -> float:
+        """A reward of at most this size is not among the largest."""
+        return self.largest[0] if len(self.largest) == _LARGEST_KEPT else 0.0
+
     def forget_returns(self) -> None:
         super().load(Moments(()).snapshot())
         self.peak = 0.0
@@ -63,26 +68,32 @@ class RewardScale:
         self.returns: dict[int, float] = {}
 
     def add(self, steps: Transitions) -> None:
-        moments = self.moments
-        largest = moments.largest
         returns: list[float] = []
+        # This loop runs for every step of every env, so it keeps to local names.
+        latest = self.returns
+        discount = self._discount
+        usual_size = self.moments.usual_size
         for env_id, first, reward in zip(steps.env_ids.tolist(), steps.first.tolist(), steps.rewards.tolist()):
-            size = abs(reward)
-            if size > (largest[0] if len(largest) == _LARGEST_KEPT else 0.0):
-                bisect.insort(largest, size)
-                del largest[:-_LARGEST_KEPT]
-                if moments.peak > _MOST_LEARNED * moments.large_reward:
-                    # An outlier came before there was anything to compare it with.
-                    moments.forget_returns()
-                    self.returns.clear()
-                    returns.clear()
-                size = min(size, _MOST_IN_SCALE * moments.large_reward)
-                moments.peak = max(moments.peak, size)
-                reward = math.copysign(size, reward)
-            earlier = 0.0 if first else self.returns.get(env_id, 0.0)
-            self.returns[env_id] = total = reward + self._discount * earlier
+            if abs(reward) > usual_size:
+                reward = self._take_large(reward, returns)
+                usual_size = self.moments.usual_size
+            latest[env_id] = total = reward if first else reward + discount * latest.get(env_id, 0.0)
             returns.append(total)
-        moments.add(np.array(returns))
+        self.moments.add(np.array(returns))
+
+    def _take_large(self, reward: float, returns: list[float]) -> float:
+        """Notes one of the largest rewards so far, and gives what it adds to a return. It may clear `returns`."""
+        moments = self.moments
+        bisect.insort(moments.largest, abs(reward))
+        del moments.largest[:-_LARGEST_KEPT]
+        if moments.peak > _MOST_LEARNED * moments.large_reward:
+            # An outlier came before there was anything to compare it with.
+            moments.forget_returns()
+            self.returns.clear()
+            returns.clear()
+        size = min(abs(reward), _MOST_IN_SCALE * moments.large_reward)
+        moments.peak = max(moments.peak, size)
+        return math.copysign(size, reward)
 
     def skip(self, steps: Transitions) -> None:
         """Takes note of steps that are not learned from: an episode may start in them."""

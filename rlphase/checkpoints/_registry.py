@@ -26,6 +26,7 @@ from rlphase.optimizers._ownership import (
     current_learning_rate,
     parts_with_rate,
     rate_settings,
+    skipped_by,
     slot_kinds,
     state_variables,
     trains_networks,
@@ -262,7 +263,7 @@ class Registry:
 
     def skipped_updates(self) -> int:
         """How many steps the optimizers have skipped, because they were not finite."""
-        return sum(optimizer.skipped for optimizer in self.all_optimizers().values())
+        return skipped_by(self.all_optimizers().values())
 
     def has_finite_weights(self) -> bool:
         weights = [_keras_compat.raw(weight) for net in self.all_networks().values() for weight in net.weights]

@@ -2,18 +2,18 @@
 
 import copy
 import numbers
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import tensorflow as tf
 from keras.optimizers.schedules import LearningRateSchedule
 
-from rlphase import _keras_compat
+from rlphase import _keras_compat, _tf_internals
 from rlphase._types import AnyOptimizer
 from rlphase.networks import Network
 from rlphase.optimizers._gradient import Gradient, as_optimizer, wrapped_by
 from rlphase.optimizers._learning_rate import LearningRate
-from rlphase.optimizers._optimizer import Attachment, Optimizer, WithLearningRate
+from rlphase.optimizers._optimizer import Attachment, Counts, Optimizer, WithLearningRate
 from rlphase.optimizers._wrappers import Wrapper
 from rlphase.schedules import Linear, value_at
 
@@ -58,6 +58,12 @@ def trained_variables(optimizer: Optimizer) -> list[tf.Variable]:
 def has_been_called(optimizer: Optimizer) -> bool:
     """Whether an update of this optimizer has been run or traced."""
     return optimizer._has_been_called
+
+
+def skipped_by(optimizers: Iterable[Optimizer]) -> int:
+    """The sum of the optimizers' `skipped`, read in one call."""
+    counters = [(optimizer._counters.handle, tf.int64) for optimizer in optimizers]
+    return sum(Counts(*counts.tolist()).skipped for counts in _tf_internals.variable_reader(counters)())
 
 
 def skipped_in_graph(optimizer: Optimizer) -> tf.Tensor:

@@ -14,6 +14,8 @@ from tensorflow.python import pywrap_tfe
 
 import rlphase
 from rlphase import EXPLORE, Phases, _keras_compat
+from rlphase._numpy import NumPyProgram
+from rlphase.acting import _weight_cache
 from tests.kit import AGENTS, TORQUE, Wander, agent_values, env_for, identical, layers, recurrent, small, tricky
 
 pytestmark = pytest.mark.filterwarnings("ignore:Dropout and noise in the actor")
@@ -177,3 +179,39 @@ def test_numpy_by_force_names_what_it_cannot_run():
         small("DQN", torso=cumulative, settings={"act_with": "numpy"}).act(np.ones(3))
     with pytest.raises(ValueError, match="act_with must be one of"):
         rlphase.DQNConfig(act_with="litert")
+
+
+@pytest.mark.parametrize("meddles", [False, True])
+def test_the_weights_that_an_update_gives_act_as_those_that_are_read(meddles, monkeypatch):
+    """Each step has an update with a large rate. A loop that meddles also writes a weight after it."""
+
+    def actions_and_readings():
+        settings = {"epsilon": 0.0, "dueling": False, "train_every": 1, "updates_per_train": 1, "warmup_steps": 4}
+        agent = small("DQN", mode="graph", torso=list, settings=settings, optimizer=rlphase.optimizers.Adam(0.5))
+        bias = agent.networks["online"].trainable_weights[-1]
+
+        def train_loop(collector):
+            for transitions in collector:
+                agent.record(transitions)
+                agent.update()
+                if meddles:
+                    bias.assign([1e3, 0.0] if agent.steps % 2 else [0.0, 1e3])
+
+        agent.train_loop = train_loop
+        env = Noting()
+        readings.clear()
+        agent.train(env, 40)
+        return env.actions, sum(readings)
+
+    readings = []
+    read_weights = NumPyProgram.read_weights
+    monkeypatch.setattr(
+        NumPyProgram,
+        "read_weights",
+        lambda self, known=None: readings.append(known is None) or read_weights(self, known),
+    )
+    actions, count = actions_and_readings()
+    monkeypatch.setattr(_weight_cache, "_MOST_ENTRIES_FROM_AN_UPDATE", 0)
+    expected_actions, usual_count = actions_and_readings()
+    assert actions == expected_actions and set(actions[5:]) == {0, 1}
+    assert count == usual_count if meddles else count < usual_count / 4
