@@ -211,11 +211,20 @@ def _count_actions(space: spaces.Space[Any], agent: str) -> int:
 
 
 def _count_states(space: spaces.Space[Any]) -> int:
-    """How many different observations there are, or 0 unless all their parts are Discrete or MultiDiscrete."""
+    """How many different observations there are, or 0 unless all their parts are discrete."""
     if isinstance(space, spaces.Discrete):
         return int(space.n)
     if isinstance(space, spaces.MultiDiscrete):
         return math.prod(space.nvec.ravel().tolist())
     if isinstance(space, spaces.Dict):
-        return math.prod(_count_states(part) for key, part in space.spaces.items() if key != "action_mask")
+        count = _count_positions if "action_mask" in space.spaces else _count_states
+        return math.prod(count(part) for key, part in space.spaces.items() if key != "action_mask")
     return math.prod(map(_count_states, space.spaces)) if isinstance(space, spaces.Tuple) else 0
+
+
+def _count_positions(space: spaces.Space[Any]) -> int:
+    """`_count_states` beside an action mask, where a Box whose entries are one of three integers is a game's board."""
+    if isinstance(space, spaces.Box) and space.dtype.kind in "biu":
+        values = space.high.astype(float) - space.low + 1
+        return math.prod(values.astype(int).ravel().tolist()) if values.max() <= 3 else 0
+    return _count_states(space)

@@ -310,6 +310,9 @@ def test_the_replay_knows_which_actions_were_random(own_loop):
         (spaces.Discrete(500), 15 * 500 * 2),
         (spaces.Tuple([spaces.Discrete(10), spaces.MultiDiscrete([4, 5])]), 15 * 200 * 2),
         (spaces.MultiDiscrete([9] * 40), 50_000),
+        (spaces.Dict(board=spaces.Box(-1, 1, (6,), np.int8), action_mask=spaces.MultiBinary(2)), 15 * 3**6 * 2),
+        (spaces.Dict(stock=spaces.Box(0, 99, (6,), np.int8), action_mask=spaces.MultiBinary(2)), 5000),
+        (spaces.Dict(bits=spaces.Box(0, 1, (20,), np.int8)), 5000),
     ],
 )
 def test_exploration_lasts_longer_with_more_discrete_states(observations, steps):
