@@ -17,7 +17,7 @@ from rlphase.parts import AnyOptimizer, Critics, Factory, Minibatch, setting
 from rlphase.schedules import Linear, Rate
 
 _PHASES = Phases(act=EVAL, next_action=EVAL, target=TRAIN.probe(), loss=TRAIN, critic_in_actor_loss=EVAL)
-_RATE = Linear(1e-3, 3e-4, 50_000)
+_RATE = Linear(8e-4, 3e-4, 50_000)
 _SHARE_FOR_REWARDS = 0.8
 """Of the support. The rest is for the entropy bonus, and for returns above all those so far."""
 
@@ -42,9 +42,9 @@ class XQCConfig(SoftConfig):
     """Adam's rate for the actor and the critics, unless they are given optimizers."""
     blocks: int = setting(2, at_least=1)
     """The hidden layers of a network that is given no torso. Each is a dense layer, BatchNorm and ReLU."""
-    actor_width: int = setting(256, at_least=1)
+    actor_width: int = setting(128, at_least=1)
     """The units of each of the actor's blocks."""
-    critic_width: int = setting(256, at_least=1)
+    critic_width: int = setting(192, at_least=1)
     """The units of each of a critic's blocks."""
     atoms: int = setting(101, at_least=2)
     """Evenly spaced returns that a critic can predict."""
@@ -67,6 +67,7 @@ class XQCConfig(SoftConfig):
             "temperature_learning_rate": rate,
             "learning_rate": rate,
             "blocks": 4,
+            "actor_width": 256,
             "critic_width": 512,
         }
         return cls(**settings | changes)
