@@ -5,8 +5,35 @@ import numpy as np
 from pettingzoo.classic import connect_four_v3, tictactoe_v3
 
 import rlphase
+from rlphase.schedules import Linear
 
-GAMES = {"tictactoe": tictactoe_v3.env, "connect_four": connect_four_v3.env}
+
+def default_dqn(env, seed):
+    return rlphase.DQN(env.observation_space, env.action_space, seed=seed)
+
+
+def connect_four_dqn(env, seed):
+    """For 300,000 steps. A low discount favours quick wins, and much exploration shows it the moves of weak players."""
+    config = rlphase.DQNConfig(
+        discount=0.75,
+        epsilon=Linear(1.0, 0.3, 50_000),
+        n_step=3,
+        cut_returns=True,
+        batch_size=128,
+        updates_per_train=2,
+        target_sync_every=50,
+    )
+    return rlphase.DQN(
+        env.observation_space,
+        env.action_space,
+        torso=lambda: rlphase.networks.MLP((128, 128), layer_norm=True),
+        optimizer=rlphase.optimizers.Adam(Linear(2e-3, 1e-4, 300_000)),
+        config=config,
+        seed=seed,
+    )
+
+
+GAMES = {"tictactoe": (tictactoe_v3.env, default_dqn), "connect_four": (connect_four_v3.env, connect_four_dqn)}
 
 
 def random_player(seed):
@@ -20,9 +47,10 @@ if __name__ == "__main__":
     if args.env not in GAMES or args.video:
         parser.error(f"--env is one of {', '.join(GAMES)}, and there is no --video here.")
 
-    env = rlphase.Players(GAMES[args.env], games=args.envs)
-    against_random = rlphase.Players(GAMES[args.env], games=args.envs, opponent=random_player(args.seed))
-    agent = rlphase.DQN(env.observation_space, env.action_space, seed=args.seed)
+    make_game, make_agent = GAMES[args.env]
+    env = rlphase.Players(make_game, games=args.envs)
+    against_random = rlphase.Players(make_game, games=args.envs, opponent=random_player(args.seed))
+    agent = make_agent(env, args.seed)
     agent.train(
         env,
         args.steps,

@@ -2,8 +2,13 @@
 
 import argparse
 import functools
+import sys
+from pathlib import Path
+
+sys.path.insert(0, str(Path(__file__).parents[1]))
 
 import numpy as np
+import self_play
 
 import rlphase
 
@@ -31,10 +36,9 @@ def at_random(generator, observation):
     return generator.choice(np.flatnonzero(observation["action_mask"]))
 
 
-def board_game(make_game, opponents, steps, seed, epsilon):
+def board_game(make_game, opponents, steps, seed, make_agent):
     env = rlphase.Players(make_game, games=8)
-    config = rlphase.DQNConfig(epsilon=None if epsilon is None else rlphase.schedules.Linear(1.0, epsilon, 5000))
-    agent = rlphase.DQN(env.observation_space, env.action_space, config=config, seed=seed)
+    agent = make_agent(env, seed)
     agent.train(env, steps, progress=False)
     for opponent in opponents:
         against = rlphase.Players(make_game, games=8, opponent=functools.partial(opponent, np.random.default_rng(seed)))
@@ -46,13 +50,13 @@ def tictactoe(args, seed):
     from pettingzoo.classic import tictactoe_v3
 
     # `raw_env` is the same game, without the wrappers that check each move and take most of the time.
-    board_game(tictactoe_v3.raw_env, [at_random, minimax], args.steps or 100_000, seed, args.epsilon)
+    board_game(tictactoe_v3.raw_env, [at_random, minimax], args.steps or 100_000, seed, self_play.default_dqn)
 
 
 def connect_four(args, seed):
     from pettingzoo.classic import connect_four_v3
 
-    board_game(connect_four_v3.raw_env, [at_random], args.steps or 100_000, seed, args.epsilon)
+    board_game(connect_four_v3.raw_env, [at_random], args.steps or 300_000, seed, self_play.connect_four_dqn)
 
 
 def simple_spread(args, seed):
@@ -60,7 +64,7 @@ def simple_spread(args, seed):
 
     env = rlphase.Players(simple_spread_v4.parallel_env, games=8)
     agent = rlphase.PPO(env.observation_space, env.action_space, config=rlphase.PPOConfig(discount=0.95), seed=seed)
-    agent.train(env, args.steps or 2_000_000, progress=False)
+    agent.train(env, args.steps or 1_500_000, progress=False)
     print(f"seed {seed}: {rlphase.evaluate(agent, env, 600, seed=10_000 + seed)}")
 
 
@@ -69,7 +73,6 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("game", choices=games)
     parser.add_argument("--steps", type=int, help="by default, the game's own budget")
-    parser.add_argument("--epsilon", type=float, help="the share of random actions that DQN's falls to")
     parser.add_argument("--seeds", type=int, nargs="+", default=[0, 1, 2])
     args = parser.parse_args()
     for seed in args.seeds:
