@@ -16,16 +16,17 @@ os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
 import gymnasium as gym
 import numpy as np
 
-import rlphase
+from rlphase import DQN, DQNConfig
+from rlphase.networks import MLP
 
 
 def train(run_dir, steps, started=None):
     env = gym.make("CartPole-v1")
-    config = rlphase.DQNConfig(warmup_steps=8, train_every=8, updates_per_train=1, batch_size=8, compile="eager")
-    agent = rlphase.DQN(
+    config = DQNConfig(warmup_steps=8, train_every=8, updates_per_train=1, batch_size=8, compile="eager")
+    agent = DQN(
         env.observation_space,
         env.action_space,
-        torso=lambda: rlphase.networks.MLP((8,), dropout=0.1),
+        torso=lambda: MLP((8,), dropout=0.1),
         config=config,
         seed=0,
     )
