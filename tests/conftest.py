@@ -1,14 +1,17 @@
 import gc
 import os
 import signal
+from unittest import mock
 
 os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
 
 import keras
 import pytest
+import tensorflow as tf
 
 # A shell starts its background jobs with Ctrl-C ignored, and the tests press it.
 signal.signal(signal.SIGINT, signal.default_int_handler)
+tf.random.set_seed(0)
 
 
 def pytest_collection_finish():
@@ -19,7 +22,9 @@ def pytest_collection_finish():
 
 @pytest.fixture(autouse=True)
 def seeded():
-    keras.utils.set_random_seed(0)
+    """Seeds all that Keras 3 draws from. A new seed for TensorFlow would also empty its cache of kernels."""
+    with mock.patch.object(tf.random, "set_seed"):
+        keras.utils.set_random_seed(0)
 
 
 @pytest.fixture(params=["eager", "graph", "xla"])

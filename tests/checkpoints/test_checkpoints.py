@@ -3,6 +3,7 @@ import copy
 import errno
 import os
 import pickle
+import shutil
 import tracemalloc
 
 import gymnasium as gym
@@ -98,12 +99,17 @@ def plain(units=2, **options):
     return small("DQN", torso=lambda: layers.Dense(units), **options)
 
 
-@pytest.fixture
-def saved(tmp_path):
+@pytest.fixture(scope="module")
+def trained_once(tmp_path_factory):
     agent = plain()
     agent.train(Wander(), 14, progress=False)
-    agent.save(tmp_path / "saved")
-    return tmp_path / "saved"
+    agent.save(path := tmp_path_factory.mktemp("trained") / "saved")
+    return path
+
+
+@pytest.fixture
+def saved(trained_once, tmp_path):
+    return shutil.copyfile(trained_once, tmp_path / "saved")
 
 
 @pytest.mark.parametrize(

@@ -196,19 +196,21 @@ def assert_matches(found, recorded, tolerance):
         assert list(found[key]) == pytest.approx(values, abs=tolerance, rel=tolerance), key
 
 
-def assert_goes_on_as_recorded(case, agent):
+def assert_acts_as_recorded(case, agent):
     recorded = json.loads((FIXTURES / "version_1_expected.json").read_text())[case]
     assert [agent.steps, agent.updates] == recorded["steps and updates"]
     assert_matches(conduct(case, agent), recorded["conduct"], 1e-5)
+    return recorded
+
+
+def assert_goes_on_as_recorded(case, agent):
+    recorded = assert_acts_as_recorded(case, agent)
     assert_matches(further_training(case, agent), recorded["further training"], 1e-4)
 
 
 @pytest.mark.parametrize("case", CASES)
-def test_a_fixture_restores_acts_as_it_did_and_trains_on(case):
-    assert_goes_on_as_recorded(case, restored(case))
-
-
-@pytest.mark.parametrize("case", CASES)
-def test_a_fixture_that_is_saved_again_loses_nothing(case, tmp_path):
-    restored(case).save(tmp_path / "again")
+def test_a_fixture_acts_as_it_did_and_trains_on_even_once_it_is_saved_again(case, tmp_path):
+    agent = restored(case)
+    agent.save(tmp_path / "again")
+    assert_acts_as_recorded(case, agent)
     assert_goes_on_as_recorded(case, restored(case, tmp_path / "again"))

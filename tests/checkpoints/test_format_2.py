@@ -551,11 +551,6 @@ def assert_moved_as_recorded(agent, before, recorded):
 # The tests.
 
 
-@pytest.fixture(autouse=True)
-def seeded():
-    """Replaces conftest's. Each agent has its own seed, and a global one empties TensorFlow's cache of kernels."""
-
-
 def test_every_fixture_has_a_case():
     assert {path.name for path in FIXTURES.glob("version_2_*.ckpt")} == {path_of(name).name for name in CASES}
     assert expected()["checkpoints"].keys() == CASES.keys()

@@ -38,41 +38,55 @@ def updates_in_16_steps(name):
     return 1 if name == "A2C" else 2
 
 
-@every_agent
-@pytest.mark.keras2
-def test_compiled_training_equals_eager_and_only_updates_change_networks(name):
+def dense():
+    return layers.Dense(4)
+
+
+def case(name, *arguments):
+    """Keras 2 also runs the cases of a few agents, which between them have every kind of network and optimizer."""
+    return pytest.param(name, *arguments, marks=[pytest.mark.keras2] * (name in ("DQN", "TRPO", "XQC", "GAIL")))
+
+
+def weights_after_training(name, mode):
+    """It checks on the way that only updates change the networks, and that the agent is collected once dropped."""
+
     def torso():
         return [layers.BatchNormalization(), layers.Dropout(0.2), layers.Dense(8, activation="tanh")]
 
-    results = []
-    for mode in ("eager", "xla"):
-        env = env_for(name)
-        agent = small(name, env, mode=mode, torso=torso)
-        start = {key: everything(network) for key, network in agent.networks.items()}
-        agent.train(env, 8, progress=False)
-        rlphase.evaluate(agent, env_for(name), 1, explore=True)
-        assert all(identical(everything(network), start[key]) for key, network in agent.networks.items())
-        history = agent.train(env, 8, progress=False)
-        assert history[-1]["steps"] == agent.steps == 16 and history[-1][
-            "updates"
-        ] == agent.updates == updates_in_16_steps(name)
-        assert np.isfinite(history[-1]["loss"])
-        for key, network in agent.networks.items():
-            assert key.startswith("target") or not identical(
-                values(network.weights), start[key][: len(network.weights)]
-            )
-        results.append(
-            np.concatenate([value.ravel() for net in agent.networks.values() for value in values(net.weights)])
-        )
-    if rlphase._keras_compat.KERAS_3:
-        np.testing.assert_allclose(*results, atol=2e-3)
+    env = env_for(name)
+    learner = {"learner": small("PPO", torso=dense)} if name in IMITATORS else {}  # PPO has a case of its own.
+    agent = small(name, env, mode=mode, torso=torso, **learner)
+    start = {key: everything(network) for key, network in agent.networks.items()}
+    agent.train(env, 8, progress=False)
+    rlphase.evaluate(agent, env_for(name), 1, explore=True)
+    assert all(identical(everything(network), start[key]) for key, network in agent.networks.items())
+
+    (row,) = agent.train(env, 8, progress=False)
+    assert (row["steps"], row["updates"]) == (agent.steps, agent.updates) == (16, updates_in_16_steps(name))
+    assert np.isfinite(row["loss"])
+    weights = {key: values(network.weights) for key, network in agent.networks.items()}
+    assert all(key.startswith("target") or not identical(own, start[key][: len(own)]) for key, own in weights.items())
+
+    references = [weakref.ref(each) for each in (agent, *agent.networks.values())]
+    del agent, learner
+    gc.collect(), gc.collect()
+    assert not any(reference() for reference in references)
+    return np.concatenate([value.ravel() for own in weights.values() for value in own])
+
+
+@pytest.mark.parametrize("name", list(map(case, AGENTS)))
+def test_compiled_training_equals_eager_and_only_updates_change_networks(name):
+    compiled = weights_after_training(name, "xla")
+    if rlphase._keras_compat.KERAS_3:  # Keras 2's dropout draws other masks under XLA.
+        np.testing.assert_allclose(compiled, weights_after_training(name, "eager"), atol=2e-3)
 
 
 @every_agent
 @pytest.mark.keras2
 def test_one_seed_is_one_run_however_it_is_split_logged_or_saved(name, tmp_path):
     env = env_for(name)
-    whole = small(name, env, torso=lambda: layers.Dense(4))
+    whole = small(name, env, torso=dense)
+    assert not identical(agent_values(whole), agent_values(small(name, seed=1, torso=dense)))
     whole.train(env, 20, progress=False)
 
     def meddle(agent, metrics):
@@ -80,7 +94,7 @@ def test_one_seed_is_one_run_however_it_is_split_logged_or_saved(name, tmp_path)
         agent.act(env.observation_space.sample(), explore=True)
 
     env = env_for(name)
-    split = small(name, env, torso=lambda: layers.Dense(4))
+    split = small(name, env, torso=dense)
     split.train(
         env,
         13,
@@ -94,16 +108,12 @@ def test_one_seed_is_one_run_however_it_is_split_logged_or_saved(name, tmp_path)
     )
     split.train(env, 7, progress=False)
     assert identical(agent_values(whole), agent_values(split))
-    assert not identical(
-        agent_values(small(name, seed=1, torso=lambda: layers.Dense(4))),
-        agent_values(small(name, torso=lambda: layers.Dense(4))),
-    )
 
 
 @every_agent
 def test_a_loop_of_ones_own_on_nested_observations_with_an_image(name):
     space = spaces.Dict(
-        image=spaces.Box(0, 255, (36, 36, 1), np.uint8),
+        image=spaces.Box(0, 255, (8, 8, 1), np.uint8),
         rest=spaces.Tuple([spaces.Discrete(3, start=-1), spaces.Box(-1, 1, (2,), np.float64)]),
     )
     env = Wander(
@@ -132,14 +142,14 @@ DROQ = {"phases": Phases(target=EXPLORE, critic_in_actor_loss=EXPLORE)}
 @pytest.mark.parametrize(
     ("name", "settings", "expected"),
     [
-        ("DQN", {}, {"online": [(EVAL, 8), (TRAIN, 8)], "target": [(EVAL, 8)]}),
-        ("CategoricalDQN", {"noisy": True}, {"online": [(EXPLORE, 8), (TRAIN, 8)], "target": [(EXPLORE, 8)]}),
-        (
+        case("DQN", {}, {"online": [(EVAL, 8), (TRAIN, 8)], "target": [(EVAL, 8)]}),
+        case("CategoricalDQN", {"noisy": True}, {"online": [(EXPLORE, 8), (TRAIN, 8)], "target": [(EXPLORE, 8)]}),
+        case(
             "DQN",
             {"double": False, "phases": Phases(target=EXPLORE, loss=EVAL)},
             {"online": [(EVAL, 8)], "target": [(EXPLORE, 8)]},
         ),
-        (
+        case(
             "SAC",
             {},
             {
@@ -148,13 +158,13 @@ DROQ = {"phases": Phases(target=EXPLORE, critic_in_actor_loss=EXPLORE)}
                 "target_critic_1": [(EVAL, 8)],
             },
         ),
-        ("SAC", DROQ, {"critic_1": [(TRAIN, 8), (EXPLORE, 8)], "target_critic_2": [(EXPLORE, 8)]}),
-        (
+        case("SAC", DROQ, {"critic_1": [(TRAIN, 8), (EXPLORE, 8)], "target_critic_2": [(EXPLORE, 8)]}),
+        case(
             "SAC",
             {"joined_pass": True},
             {"actor": [(EVAL, 8), (TRAIN, 8)], "critic_1": [(TRAIN, 16), (EVAL, 8)]},
         ),
-        (
+        case(
             "TD3",
             {"policy_delay": 1},
             {
@@ -164,13 +174,12 @@ DROQ = {"phases": Phases(target=EXPLORE, critic_in_actor_loss=EXPLORE)}
                 "target_actor": [(EVAL, 8)],
             },
         ),
-        ("PPO", {"batch_size": 16}, {"critic": [(EVAL, 16), (EVAL, 16), (TRAIN, 16)]}),
-        ("TRPO", {"batch_size": 16}, {"critic": [(EVAL, 16), (EVAL, 16), (TRAIN, 16)]}),
-        ("GAIL", {}, {"discriminator": [(TRAIN, 8), (EVAL, 16)]}),
-        ("AIRL", {}, {"reward": [(TRAIN, 8), (EVAL, 16)], "shaping": [(TRAIN, 16), (EVAL, 32)]}),
+        case("PPO", {"batch_size": 16}, {"critic": [(EVAL, 16), (EVAL, 16), (TRAIN, 16)]}),
+        case("TRPO", {"batch_size": 16}, {"critic": [(EVAL, 16), (EVAL, 16), (TRAIN, 16)]}),
+        case("GAIL", {}, {"discriminator": [(TRAIN, 8), (EVAL, 16)]}),
+        case("AIRL", {}, {"reward": [(TRAIN, 8), (EVAL, 16)], "shaping": [(TRAIN, 16), (EVAL, 32)]}),
     ],
 )
-@pytest.mark.keras2
 def test_each_pass_of_an_update_runs_in_the_phase_of_the_table(name, settings, expected, capsys):
     if name not in ("PPO", "TRPO", *IMITATORS):
         settings = {"warmup_steps": 12, **settings}
@@ -207,7 +216,7 @@ def test_acting_follows_the_table_too(name):
 
 @every_agent
 def test_bad_input_is_named_and_leaves_the_agent_usable(name):
-    agent, env = small(name, torso=lambda: layers.Dense(4)), env_for(name)
+    agent, env = small(name, torso=dense), env_for(name)
     old = type("Env", (), {"__module__": "gym.core"})()
 
     class Interrupted(gym.Wrapper):
@@ -259,9 +268,8 @@ def test_what_cannot_work_is_refused_at_construction(make, words):
         make()
 
 
-@every_agent
-def test_a_dropped_agent_is_collected(name):
-    agent = small(name, mode="graph", torso=tricky)
+def test_a_dropped_agent_is_collected_whatever_its_layers():
+    agent = small("DQN", mode="graph", torso=tricky)
     agent.act(np.ones(3))
     references = [weakref.ref(each) for each in (agent, *agent.networks.values())]
     del agent

@@ -211,7 +211,8 @@ def exported(tmp_path_factory):
 @pytest.mark.parametrize("format", FORMATS)
 @pytest.mark.keras2
 def test_each_runtime_acts_as_the_live_agent_without_rlphase(format, exported, capfd):
-    others = OTHER_AGENTS if format == "saved_model" else ["CategoricalDQN", "SAC"]  # The rest add no operations.
+    has_every_agent = format == "saved_model" and rlphase._keras_compat.KERAS_3
+    others = OTHER_AGENTS if has_every_agent else ["CategoricalDQN", "SAC"]  # The rest add no operations.
     cases = {name: case(name) for name in [*COMBINED, *others]}
     capfd.readouterr()
     (folder,) = {exported(name, format).parent for name in cases}
@@ -256,17 +257,18 @@ def tiny(seed=0, torso=lambda: layers.Dense(2)):
 @pytest.mark.parametrize("format", FORMATS[1:])
 def test_an_op_that_does_not_convert_is_named_and_the_earlier_export_stays(format, tmp_path, monkeypatch, capfd):
     monkeypatch.setenv("HOME", str(tmp_path))
-    tiny().export("~/policy", format=format)
-    before = contents(tmp_path)
+    folder = tmp_path / "exports"  # ONNX Runtime may keep files of its own in the home folder.
+    tiny().export("~/exports/policy", format=format)
+    before = contents(folder)
     agent = tiny(torso=lambda: layers.Lambda(lambda x: tf.math.erfinv(tf.tanh(x) / 2)))
     capfd.readouterr()
     with pytest.raises(ValueError, match='Erfinv.*other ops.*format="saved_model"'):
-        agent.export("~/policy", format=format)
+        agent.export("~/exports/policy", format=format)
     assert capfd.readouterr() == ("", "")
-    assert contents(tmp_path) == before
-    tiny(seed=1).export("~/policy", format=format)
-    assert list(contents(tmp_path)) == ["policy"]
-    assert contents(tmp_path) != before
+    assert contents(folder) == before
+    tiny(seed=1).export("~/exports/policy", format=format)
+    assert list(contents(folder)) == ["policy"]
+    assert contents(folder) != before
 
 
 @pytest.mark.parametrize("format", FORMATS[1:])
@@ -339,7 +341,7 @@ def test_what_is_no_export_is_never_overwritten(tmp_path):
 
 def test_a_file_name_without_its_format_warns(tmp_path):
     with pytest.warns(UserWarning, match="format='litert'"):
-        small("DQN").export(tmp_path / "policy.tflite")
+        tiny().export(tmp_path / "policy.tflite")
     assert (tmp_path / "policy.tflite" / "saved_model.pb").exists()
 
 

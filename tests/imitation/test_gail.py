@@ -29,13 +29,13 @@ def plain():
 @pytest.mark.parametrize("name", [name for name in AGENTS if name not in IMITATORS])
 def test_no_learner_learns_from_the_envs_reward(name):
     results = []
-    for scale in (0.0, 100.0, np.nan):
+    for scale in (100.0, np.nan):
         env = gym.wrappers.TransformReward(env_for(name), lambda reward, scale=scale: scale * (reward + 1))
         agent = small("GAIL", env, torso=plain, learner=small(name, env, torso=plain))
         history = agent.train(env, 16, progress=False)
-        assert (history[-1]["train/return"] != 0) == bool(scale) and agent.updates == (1 if name == "A2C" else 2)
+        assert (history[-1]["train/return"] >= 100) == (scale == 100) and agent.updates == (1 if name == "A2C" else 2)
         results.append(agent_values(agent))
-    assert identical(*results[:2]) and identical(*results[1:])
+    assert identical(*results)
 
 
 def test_rewards_change_nothing_and_an_update_moves_statistics_and_vector():

@@ -172,7 +172,7 @@ def test_sigkills_leave_a_checkpoint_that_resumes():
 
 def test_import_is_quiet_and_light():
     script = "import sys, tensorflow, keras; print('start', file=sys.stderr)\n"
-    script += "import rlphase; assert 'ray' not in sys.modules"
+    script += "from rlphase import *; assert 'ray' not in sys.modules"
     result = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, cwd=ROOT, check=True)
     assert result.stdout == "" and result.stderr.endswith("start\n")
 
