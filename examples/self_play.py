@@ -2,7 +2,8 @@
 
 import common
 import numpy as np
-from pettingzoo.classic import connect_four_v3, tictactoe_v3
+from pettingzoo.classic.connect_four import connect_four
+from pettingzoo.classic.tictactoe import tictactoe
 
 import rlphase
 from rlphase.schedules import Linear
@@ -33,7 +34,7 @@ def connect_four_dqn(env, seed):
     )
 
 
-GAMES = {"tictactoe": (tictactoe_v3.env, default_dqn), "connect_four": (connect_four_v3.env, connect_four_dqn)}
+GAMES = {"tictactoe": (tictactoe.env, default_dqn), "connect_four": (connect_four.env, connect_four_dqn)}
 
 
 def random_player(seed):
