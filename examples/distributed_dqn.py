@@ -10,7 +10,7 @@ import rlphase
 
 
 def torso():
-    """Not the default: behind a leading BatchNorm, DQN often lets CartPole's cart drift off the track."""
+    """Behind a BatchNorm, DQN needs the layer normalisation, or its values may run away."""
     return [keras.layers.BatchNormalization(), rlphase.networks.MLP((64, 64), layer_norm=True)]
 
 

@@ -41,6 +41,7 @@ from rlphase.core._clock import Clock
 from rlphase.core._config import Config, ConfigT
 from rlphase.core._loop import Feed, Feeder, Pool, Position, RemoteEnvs, running
 from rlphase.core._rehearsal import Rehearsal
+from rlphase.core._runaway import RunawayWatch
 from rlphase.core._summary import Pass, passes_in, summary
 from rlphase.core._untrained import UntrainedWatch
 from rlphase.core._updater import Updater
@@ -150,6 +151,7 @@ class Agent(Generic[ConfigT]):
         default_phases = phases if isinstance(phases, Phases) else phases(self.config)
         self.phases = resolve_phases(config.phases, default_phases, type(self).__name__)
         self.clock = Clock()
+        self._runaway = RunawayWatch()
         self._position = Position()
         self._observer = Observer()
         saved_as = self._saved_as()
@@ -632,7 +634,9 @@ class Agent(Generic[ConfigT]):
         with self.registry.guard.changing:
             totals = self._rehearsal.around(functools.partial(self._run_due, source, generator), self.clock, generator)
         self.registry.metrics.add(totals)
-        return Means(totals).result()
+        means = Means(totals).result()
+        self._runaway.check(means, source, self._maker.sources, self.phases)
+        return means
 
     def _run_due(self, source: Buffer, generator: np.random.Generator) -> list[Total]:
         self._preprocessor.watch.check_own_torsos()
