@@ -17,6 +17,8 @@ _FEWEST_FOR_BULK = 64
 """Fewer values are judged by the earlier ones alone."""
 _FENCE = 20.0
 """An outlier lies this many widths of the bulk, and this many standard deviations, outside the bulk."""
+_RARE_FENCE = 1000.0
+"""Where the bulk is constant, an outlier lies this many times as far from it as the other rare values."""
 
 
 class Moments:
@@ -73,8 +75,8 @@ class ScreenedMoments(Moments):
     """The moments of blocks of values, in each of which an outlier counts as the nearest value of the bulk.
 
     Attributes:
-        varies: for each feature, whether the bulk of its values has ever varied. Until then nothing can be told
-            from an outlier, so rare values all count.
+        varies: for each feature, whether the bulk of its values has ever varied. Until then its rare values are
+            judged by each other.
     """
 
     def __init__(self, shape: tuple[int, ...]) -> None:
@@ -95,9 +97,21 @@ class ScreenedMoments(Moments):
         margin = _FENCE * np.maximum(high - low, self.deviation)
         is_outlier = self.varies & ((values < low - margin) | (values > high + margin))
         distances = np.where(is_outlier, np.clip(values, low, high), values) - self._origin
+        if not self.varies.all():
+            distances = self._screen_rare_values(distances)
         self._sums = self._sums + distances.sum(axis=0)
         self._squares = self._squares + np.square(distances).sum(axis=0)
         self.count += len(values)
+
+    def _screen_rare_values(self, distances: np.ndarray) -> np.ndarray:
+        """For features whose bulk is constant: leaves out an outlier, and forgets one that came before all others."""
+        sizes = np.abs(distances)
+        largest = sizes.max(axis=0)
+        was_outlier = ~self.varies & (largest > 0) & (self.deviation > _RARE_FENCE * largest)
+        self._sums = np.where(was_outlier, 0.0, self._sums)
+        self._squares = np.where(was_outlier, 0.0, self._squares)
+        others = np.maximum(np.sqrt(self._squares), np.where(sizes < largest, sizes, 0.0).max(axis=0))
+        return np.where(~self.varies & (others > 0) & (sizes > _RARE_FENCE * others), 0.0, distances)
 
     def _note_variation(self, varies: np.ndarray) -> None:
         """When a feature starts to vary, forgets the rare values that gave its scale: they may be outliers."""
