@@ -47,16 +47,12 @@ def board_game(make_game, opponents, steps, seed, make_agent):
 
 
 def tictactoe(args, seed):
-    from pettingzoo.classic import tictactoe_v3
-
     # `raw_env` is the same game, without the wrappers that check each move and take most of the time.
-    board_game(tictactoe_v3.raw_env, [at_random, minimax], args.steps or 100_000, seed, self_play.default_dqn)
+    board_game(self_play.tictactoe.raw_env, [at_random, minimax], args.steps or 100_000, seed, self_play.default_dqn)
 
 
 def connect_four(args, seed):
-    from pettingzoo.classic import connect_four_v3
-
-    board_game(connect_four_v3.raw_env, [at_random], args.steps or 300_000, seed, self_play.connect_four_dqn)
+    board_game(self_play.connect_four.raw_env, [at_random], args.steps or 300_000, seed, self_play.connect_four_dqn)
 
 
 def simple_spread(args, seed):

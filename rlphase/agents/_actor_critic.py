@@ -102,8 +102,9 @@ class ActorCritic(Agent[ConfigT]):
         slopes = tape.gradient(losses, actions, unconnected_gradients=tf.UnconnectedGradients.ZERO)
         distances = actions - batch.actions
         # The paper divides by the size of the values alone. Near 0, that blows up the slopes' errors without bound.
-        least_scale = tf.norm(slopes) * actions.shape[-1] / (_STRONGEST_PULL * tf.norm(distances) + 1e-12)
-        scale = tf.stop_gradient(tf.maximum(tf.reduce_mean(tf.abs(losses)) + 1e-6, least_scale))
+        slope, distance = (tf.sqrt(batch.mean(tf.reduce_sum(tf.square(each), axis=-1))) for each in (slopes, distances))
+        least_scale = slope * actions.shape[-1] / (_STRONGEST_PULL * distance + 1e-12)
+        scale = tf.stop_gradient(tf.maximum(batch.mean(tf.abs(losses)) + 1e-6, least_scale))
         return losses / scale + self.clock.value(weight) * tf.reduce_mean(tf.square(distances), axis=-1)
 
 

@@ -31,13 +31,14 @@ class RunawayWatch:
     def check(self, metrics: Row, source: Buffer, targets: Iterable[Network], phases: PhaseTable) -> None:
         """Takes the metrics of the updates that were just made from `source`."""
         # The stored rewards set no limit if they are rescaled or replaced, or if entropy is added to them.
-        if not isinstance(source, ReplayBuffer) or source.reward_scale is not None or "entropy" in metrics:
+        if not isinstance(source, ReplayBuffer) or source.reward_scale is not None or "temperature" in metrics:
             return
         reward_per_step = abs(metrics.get("mean_q", 0.0)) * (1 - source.discount)
         if self._is_done or reward_per_step <= _OVERSHOOT * self._largest_reward:
             return
         layers = (layer for target in targets for layer in _keras_compat.sublayers(target))
-        if phases.target.training or not any(is_batch_norm(layer) and layer.trainable for layer in layers):
+        phase = getattr(phases, "target", None)  # An agent of one's own may have no such pass.
+        if phase is None or phase.training or not any(is_batch_norm(layer) and layer.trainable for layer in layers):
             self._is_done = True
             return
         rewards = source.contents()["columns"]["reward"]

@@ -24,7 +24,7 @@ if TYPE_CHECKING:
     from rlphase.core._agent import Agent
 
 Record: TypeAlias = dict[str, Any]
-"""The content of a config.json. docs/runs.md lists its keys."""
+"""The content of a config.json. docs/formats.md lists its keys."""
 
 _ADDRESS = re.compile(r" at 0x[0-9a-fA-F]+")
 _NOT_ENV_ARGUMENTS = ("render_mode", "num_envs", "wrappers")
