@@ -31,7 +31,7 @@ if TYPE_CHECKING:
     from rlphase.runs._plots import plot_learning_curves, plot_return_distribution
     from rlphase.runs._run import StopTraining
 
-__version__ = "0.2.0"
+__version__ = "0.3.0"
 
 __all__ = [
     "AIRL",
