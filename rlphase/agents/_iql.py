@@ -15,6 +15,8 @@ from rlphase.optimizers import Adam
 from rlphase.parts import AnyOptimizer, Factory, Minibatch, setting
 from rlphase.schedules import Rate
 
+_ACTOR_RATE = 2e-4
+"""A few steps of each batch carry most of its weight, so at the critics' rate the policy swings."""
 _LARGEST_WEIGHT = 100.0
 _LONGEST_MEMORY = 10_000
 """Of the statistics of the rewards, in updates. They have to follow a policy that improves online."""
@@ -24,6 +26,7 @@ _LONGEST_MEMORY = 10_000
 class IQLConfig(parts.ReplayConfig):
     """The settings of `IQL`."""
 
+    n_step: int = 5
     target_tau: Rate = 0.02
     expectile: float = setting(0.8, above=0, at_most=1)
     """How far a state's value leans from the mean of its logged actions, at 0.5, towards the best of them, at 1."""
@@ -78,13 +81,10 @@ class IQL(Agent[IQLConfig]):
         if any(tf.nest.flatten(network.initial_state(1)) for network in self.networks.values()):
             raise ValueError("IQL does not train networks with state. Remove the recurrent layer, and set frame_stack.")
         self._targets = self.add_target("target_critic", self._critics)
-        rate = 3e-4 if self.has_images() else 1e-3
-        self._actor_optimizer = self.add_optimizer(
-            "actor_optimizer", actor_optimizer or Adam(rate), self._actor_network
-        )
-        self._critic_optimizer = self.add_optimizer(
-            "critic_optimizer", critic_optimizer or Adam(rate), self._value, *self._critics
-        )
+        actor_optimizer = actor_optimizer or Adam(_ACTOR_RATE)
+        critic_optimizer = critic_optimizer or Adam(3e-4 if self.has_images() else 1e-3)
+        self._actor_optimizer = self.add_optimizer("actor_optimizer", actor_optimizer, self._actor_network)
+        self._critic_optimizer = self.add_optimizer("critic_optimizer", critic_optimizer, self._value, *self._critics)
         self._synchronization = self.add_synchronization(
             *self._targets, tau=config.target_tau, every=config.target_sync_every
         )
