@@ -92,7 +92,7 @@ def serve(name):
                 importlib.import_module("torch").set_num_threads(1)
         elif request in WORKLOADS:
             work = WORKLOADS[request]
-            train = (ours if name == "rlphase" else theirs)(library, work)
+            train = library.loop(work) if name == "bare" else (ours if name == "rlphase" else theirs)(library, work)
             train(((WARMUP + 8) // work.train_every + 2) * work.train_every)  # Far enough to compile everything.
         else:
             train(work.steps)

@@ -43,6 +43,8 @@ def measure(name, contenders, rounds):
     """For each library: median steps per second, start-up seconds and peak megabytes."""
     if not WORKLOADS[name].runs_on_sbx:
         contenders = {library: each for library, each in contenders.items() if library != "sbx"}
+    if WORKLOADS[name].hindsight:
+        contenders = {library: each for library, each in contenders.items() if library != "bare"}
     started = {library: contender.ask(name) for library, contender in contenders.items()}
     timings = {library: [] for library in contenders}
     for _ in range(rounds):
@@ -63,6 +65,7 @@ def main():
     parser.add_argument("workloads", nargs="*", default=list(WORKLOADS), help=" ".join(WORKLOADS))
     parser.add_argument("--peers", help="the Python of the peers' environment; without it, rlphase runs alone")
     parser.add_argument("--before", metavar="CHECKOUT", help="also time the rlphase of another checkout")
+    parser.add_argument("--bare", action="store_true", help="also time the loops of bare.py")
     parser.add_argument("--rounds", type=int, default=7)
     args = parser.parse_args()
     if unknown := set(args.workloads) - set(WORKLOADS):
@@ -79,6 +82,8 @@ def main():
         if args.before:
             before = Contender(sys.executable, "rlphase", os.path.abspath(args.before))
             contenders["before"] = stack.enter_context(contextlib.closing(before))
+        if args.bare:
+            contenders["bare"] = stack.enter_context(contextlib.closing(Contender(sys.executable, "bare")))
         print(
             "| workload | rlphase | SB3 | SBX | times the faster peer | start-up, s | peak memory so far, MB |\n"
             + "|---" * 7
@@ -93,6 +98,8 @@ def main():
             ratio = f"{columns[0][0] / max(peers):.2f}" if peers else "-"
             if args.before:
                 ratio += f" ({columns[0][0] / found['before'][0]:.2f} times before)"
+            if "bare" in found:
+                ratio += f" (a bare loop: {found['bare'][0]:,.0f} steps)"
             print("|", " | ".join([name, *speeds, ratio, " / ".join(starts), " / ".join(memories)]), "|", flush=True)
 
 

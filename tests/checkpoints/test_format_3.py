@@ -52,7 +52,11 @@ CASES = {
     "sac_recurrent": case(
         "SAC", CONTROL, {"sequence_length": 2, "burn_in": 1}, torso=lambda: layers.GRU(2), critic_optimizer=sgd
     ),
-    "dqn_hindsight": Case((GOALS,), lambda env: earlier.make("DQN", env, HINDSIGHT, torso=lambda: MLP((3,))), HINDSIGHT),
+    "dqn_hindsight": Case(
+        (GOALS,),
+        lambda env: earlier.make("DQN", env, HINDSIGHT, torso=lambda: MLP((3,))),
+        HINDSIGHT,
+    ),
 }
 RUNS = {"offline": rlphase.IQL.train_offline, "cloning": rlphase.clone_behavior}
 """Each has a folder that holds a run of 4 updates."""
