@@ -13,13 +13,13 @@ if [ -d ../shared/data/imitation ]; then
 fi
 
 python3 -m venv "$work/tools"
-"$work/tools/bin/pip" install --quiet uv
+"$work/tools/bin/pip" install --quiet "uv==0.14.*"  # its flags change between minor versions
 # install NAME ARGUMENTS... makes the environment $work/NAME, and passes the arguments to `uv pip install`.
 install() {
   local name=$1
   shift
   python3 -m venv --without-pip "$work/$name"
-  "$work/tools/bin/uv" pip install --quiet --native-tls --python "$work/$name" "$@"
+  "$work/tools/bin/uv" pip install --quiet --system-certs --python "$work/$name" "$@"
 }
 
 # Ray probes cloud metadata addresses by itself, so the tests get a network that has only loopback.
