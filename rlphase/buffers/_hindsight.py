@@ -142,8 +142,9 @@ class Relabeler:
         achieved = self._achieved(ring.next[steps])
         desired = self._as_desired(goals[relabeled.nonzero()[1]])
         new_rewards = self._batched[REWARD](achieved, desired)
-        rewards[relabeled] = new_rewards
-        terminated[relabeled] = self._ends(achieved, desired, new_rewards) | self._ends_anyway(steps)
+        crashed, penalties = self._crashes(steps)
+        rewards[relabeled] = new_rewards + penalties
+        terminated[relabeled] = self._ends(achieved, desired, new_rewards) | crashed
         return rewards, terminated
 
     def frames(self, rows: np.ndarray, goals: np.ndarray) -> list[np.ndarray]:
@@ -175,13 +176,19 @@ class Relabeler:
         going_on, ending = self.best_rewards
         return (rewards > going_on) & (ending > going_on)
 
-    def _ends_anyway(self, steps: np.ndarray) -> np.ndarray:
-        """Whether each recorded step terminated for a reason other than its goal, such as a crash."""
-        ends = self._ring.terminated[steps]
-        if (endings := np.flatnonzero(ends)).size:
+    def _crashes(self, steps: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """Whether each recorded step terminated for a reason other than its goal, and what `step` added for that.
+
+        Both hold under any goal. Where steps cost something, an ending without its penalty would be worth seeking.
+        """
+        crashed = self._ring.terminated[steps]
+        penalties = np.zeros(len(steps))
+        if (endings := np.flatnonzero(crashed)).size:
             real = self._real_goals(steps[endings])
-            ends[endings] = ~self._ends(*real, self._batched[REWARD](*real))
-        return ends
+            rewards = self._batched[REWARD](*real)
+            crashed[endings] = ~self._ends(*real, rewards)
+            penalties[endings] = np.where(crashed[endings], self._ring.rewards[steps[endings]] - rewards, 0)
+        return crashed, penalties
 
     def _try_functions(self, steps: np.ndarray) -> None:
         _check_complete(self._functions)

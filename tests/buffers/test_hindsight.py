@@ -176,6 +176,14 @@ def test_without_compute_terminated_a_dense_reward_shows_where_success_begins():
     }
 
 
+def test_a_crash_keeps_its_penalty_under_a_new_goal_and_a_success_loses_its_bonus():
+    memory = replay(hindsight=Hindsight(share=1.0, compute_reward=reward_of, compute_terminated=reached))
+    play(memory, [0, 1], goal=9, terminated=True, reward=-1.0 - 5)
+    play(memory, [0, 2], goal=2, terminated=True, reward=0.0 + 7, start=11)
+    with pytest.warns(UserWarning, match="compute_reward gives -1 .* gave -6"):
+        assert outcomes(memory) == {(1, 1, -5, True), (11, 2, 0, True)}
+
+
 def test_what_endings_have_shown_is_saved_even_after_the_ring_has_dropped_them():
     options = {"capacity": 6, "hindsight": Hindsight(strategy="final", share=1.0, compute_reward=reward_of)}
     saved, memory = replay(**options), replay(**options)
