@@ -17,7 +17,7 @@ from rlphase.parts import AnyOptimizer, Critics, Factory, Minibatch, setting
 from rlphase.schedules import Linear, Rate
 
 _PHASES = Phases(act=EVAL, next_action=EVAL, target=TRAIN.probe(), loss=TRAIN, critic_in_actor_loss=EVAL)
-_RATE = Linear(8e-4, 3e-4, 50_000)
+_RATE = Linear(6e-4, 3e-4, 100_000)
 _SHARE_FOR_REWARDS = 0.8
 """Of the support. The rest is for the entropy bonus, and for returns above all those so far."""
 
