@@ -42,7 +42,7 @@ class XQCConfig(SoftConfig):
     """Adam's rate for the actor and the critics, unless they are given optimizers."""
     blocks: int = setting(2, at_least=1)
     """The hidden layers of a network that is given no torso. Each is a dense layer, BatchNorm and ReLU."""
-    actor_width: int = setting(128, at_least=1)
+    actor_width: int = setting(256, at_least=1)
     """The units of each of the actor's blocks."""
     critic_width: int = setting(192, at_least=1)
     """The units of each of a critic's blocks."""
@@ -67,7 +67,6 @@ class XQCConfig(SoftConfig):
             "temperature_learning_rate": rate,
             "learning_rate": rate,
             "blocks": 4,
-            "actor_width": 256,
             "critic_width": 512,
         }
         return cls(**settings | changes)
