@@ -17,7 +17,9 @@ from rlphase.schedules import Rate
 
 _ACTOR_RATE = 2e-4
 """A few steps of each batch carry most of its weight, so at the critics' rate the policy swings."""
-_LARGEST_WEIGHT = 100.0
+_LARGEST_WEIGHT = 20.0
+_LEAST_CONTINUOUS_SPREAD = 0.25
+"""In deviations of the return. Advantages of continuous actions that spread less are mostly the critics' noise."""
 _LONGEST_MEMORY = 10_000
 """Of the statistics of the rewards, in updates. They have to follow a policy that improves online."""
 
@@ -89,6 +91,8 @@ class IQL(Agent[IQLConfig]):
             *self._targets, tau=config.target_tau, every=config.target_sync_every
         )
         self._reward_statistics = self.add_variable("reward_statistics", np.zeros(4, np.float32), trainable=False)
+        is_discrete = isinstance(action_space, spaces.Discrete | spaces.MultiDiscrete | spaces.MultiBinary)
+        self._least_spread = 0.0 if is_discrete else _LEAST_CONTINUOUS_SPREAD
         self.policy = self._policy = parts.DistributionPolicy(self._actor_network, action_space, phase=self.phases.act)
         self.buffer = parts.ReplayBuffer(self.spec, config)
 
@@ -104,7 +108,8 @@ class IQL(Agent[IQLConfig]):
         batch.prioritize(critics.outputs["errors"])
 
         advantages = critics.outputs["advantages"]
-        standardized = tf.math.divide_no_nan(advantages, tf.sqrt(tf.reduce_mean(tf.square(advantages))))
+        spread = tf.maximum(tf.sqrt(tf.reduce_mean(tf.square(advantages))), self._least_spread)
+        standardized = tf.math.divide_no_nan(advantages, spread)
         log_weights = tf.minimum(self.clock.value(self.config.sharpness) * standardized, math.log(_LARGEST_WEIGHT))
         batch = batch.with_values(weights=tf.exp(log_weights))
         actor = self._actor_optimizer.update(self._actor_loss, batch, phase=self.phases.loss)

@@ -37,6 +37,20 @@ def test_the_value_is_an_expectile_and_the_policy_weighs_advantages(expectile, s
     assert logits[1] - logits[0] == pytest.approx(sharpness * 2 / math.hypot(1, value), rel=0.12)
 
 
+def test_tiny_advantages_of_continuous_actions_are_not_magnified():
+    cases = [(side, action) for side in (-1.0, 1.0) for action in (-0.5, 0.5)]
+    logs = Demonstrations.from_arrays(
+        [ZEROS + side for side, _ in cases],
+        [[[action]] for _, action in cases],
+        rewards=[[side + action / 10] for side, action in cases],
+        terminated=[True] * 4,
+    )
+    agent = linear(Wander(action_space=spaces.Box(-1, 1, (1,))), expectile=0.5)
+    agent.train_offline(logs, 300, progress=False)
+    # Returns deviate by 1, so the weights are exp(3 * ±0.05 / 0.25). By the advantages' own spread, it would be 0.5.
+    assert agent.act(ZEROS[0])[0] == pytest.approx([0.5 * math.tanh(0.6)], abs=0.08)
+
+
 def test_it_joins_the_good_parts_of_two_episodes():
     """From A, action 1 leads to B, where the only log is poor. Another log shows what pays in B."""
     a, b, end = [1.0, 0, 0], [0, 1.0, 0], [0, 0, 1.0]
