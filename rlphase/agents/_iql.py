@@ -91,8 +91,6 @@ class IQL(Agent[IQLConfig]):
             *self._targets, tau=config.target_tau, every=config.target_sync_every
         )
         self._reward_statistics = self.add_variable("reward_statistics", np.zeros(4, np.float32), trainable=False)
-        is_discrete = isinstance(action_space, spaces.Discrete | spaces.MultiDiscrete | spaces.MultiBinary)
-        self._least_spread = 0.0 if is_discrete else _LEAST_CONTINUOUS_SPREAD
         self.policy = self._policy = parts.DistributionPolicy(self._actor_network, action_space, phase=self.phases.act)
         self.buffer = parts.ReplayBuffer(self.spec, config)
 
@@ -108,7 +106,8 @@ class IQL(Agent[IQLConfig]):
         batch.prioritize(critics.outputs["errors"])
 
         advantages = critics.outputs["advantages"]
-        spread = tf.maximum(tf.sqrt(tf.reduce_mean(tf.square(advantages))), self._least_spread)
+        least_spread = _LEAST_CONTINUOUS_SPREAD if batch.actions.dtype.is_floating else 0.0
+        spread = tf.maximum(tf.sqrt(tf.reduce_mean(tf.square(advantages))), least_spread)
         standardized = tf.math.divide_no_nan(advantages, spread)
         log_weights = tf.minimum(self.clock.value(self.config.sharpness) * standardized, math.log(_LARGEST_WEIGHT))
         batch = batch.with_values(weights=tf.exp(log_weights))

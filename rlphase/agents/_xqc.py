@@ -67,6 +67,7 @@ class XQCConfig(SoftConfig):
             "temperature_learning_rate": rate,
             "learning_rate": rate,
             "blocks": 4,
+            "actor_width": 256,
             "critic_width": 512,
         }
         return cls(**settings | changes)

@@ -51,6 +51,21 @@ def test_tiny_advantages_of_continuous_actions_are_not_magnified():
     assert agent.act(ZEROS[0])[0] == pytest.approx([0.5 * math.tanh(0.6)], abs=0.08)
 
 
+def test_tiny_advantages_count_in_full_if_every_part_of_the_action_is_discrete():
+    cases = [(side, action) for side in (-1.0, 1.0) for action in (0, 1)]
+    logs = Demonstrations.from_arrays(
+        [ZEROS + side for side, _ in cases],
+        [{"gear": [action]} for _, action in cases],
+        rewards=[[side + action / 10] for side, action in cases],
+        terminated=[True] * 4,
+    )
+    agent = linear(Wander(action_space=spaces.Dict(gear=spaces.Discrete(2))), expectile=0.5, sharpness=0.5)
+    agent.train_offline(logs, 300, progress=False)
+    logits, _ = agent.networks["actor"](ZEROS[:1], phase=EVAL)
+    # The weights are exp(±0.5). With the floor for continuous actions, the logits would differ by 0.2.
+    assert float(logits[0, 1] - logits[0, 0]) == pytest.approx(1.0, abs=0.25)
+
+
 def test_it_joins_the_good_parts_of_two_episodes():
     """From A, action 1 leads to B, where the only log is poor. Another log shows what pays in B."""
     a, b, end = [1.0, 0, 0], [0, 1.0, 0], [0, 0, 1.0]
