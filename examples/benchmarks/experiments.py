@@ -127,8 +127,6 @@ EXPERIMENTS = {
     "categorical/CartPole": Experiment(categorical_dqn.make_agent, CARTPOLE, 50_000, envs=8, seeds=10),
     "categorical/Acrobot": Preset.read("acrobot_categorical_dqn"),
     "categorical/MountainCar": Preset.read("mountain_car_categorical_dqn"),
-    "dqn-defaults/Acrobot": Experiment(dqn.make_agent, ACROBOT, 100_000),
-    "categorical-defaults/Acrobot": Experiment(categorical_dqn.make_agent, ACROBOT, 100_000, envs=8),
     "ppo/CartPole": Experiment(ppo.make_agent, CARTPOLE, 100_000, envs=8),
     "ppo/Acrobot": Preset.read("acrobot_ppo"),
     "ppo/MountainCar": Preset.read("mountain_car_ppo"),
@@ -143,8 +141,6 @@ EXPERIMENTS = {
     "td3/Pendulum": Experiment(sac.td3, PENDULUM, 20_000),
     "crossq/Pendulum": Experiment(sac.crossq, PENDULUM, 10_000),
     "droq/Pendulum": Experiment(sac.droq, PENDULUM, 5000),
-    "sac/Hopper": Preset.read("hopper_sac", episodes=20),
-    "sac/HalfCheetah": Preset.read("half_cheetah_sac", episodes=10),
     "rainbow/Breakout": Experiment(
         rainbow.make_agent, "MinAtar/Breakout-v1", 400_000, envs=8, seeds=3, make_env=rainbow.make_env
     ),
@@ -173,6 +169,4 @@ PUBLISHED = {
     "ppo/Pendulum": (-172, 100_000),
     "ppo/Hopper": (2383, 1_000_000),
     "sac/Pendulum": (-157, 20_000),
-    "sac/Hopper": (2310, 1_000_000),
-    "sac/HalfCheetah": (9635, 1_000_000),
 }
