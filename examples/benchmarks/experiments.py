@@ -120,11 +120,11 @@ always_training = functools.partial(functional_model.make_agent, phases=in_train
 hidden = {"make_env": recurrent_dqn.make_env, "envs": 8}
 
 EXPERIMENTS = {
-    "dqn/CartPole": Experiment(dqn.make_agent, CARTPOLE, 50_000, seeds=10),
+    "dqn/CartPole": Experiment(dqn.make_agent, CARTPOLE, 50_000),
     "dqn/Acrobot": Preset.read("acrobot_dqn"),
     "dqn/MountainCar": Preset.read("mountain_car_dqn"),
     "dqn/LunarLander": Preset.read("lunar_lander_dqn"),
-    "categorical/CartPole": Experiment(categorical_dqn.make_agent, CARTPOLE, 50_000, envs=8, seeds=10),
+    "categorical/CartPole": Experiment(categorical_dqn.make_agent, CARTPOLE, 50_000, envs=8),
     "categorical/Acrobot": Preset.read("acrobot_categorical_dqn"),
     "categorical/MountainCar": Preset.read("mountain_car_categorical_dqn"),
     "ppo/CartPole": Experiment(ppo.make_agent, CARTPOLE, 100_000, envs=8),
