@@ -113,7 +113,7 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     measures = {measure.__name__: measure for measure in (scaling, learner, actors, workers)}
     parser.add_argument("measures", nargs="+", choices=measures)
-    parser.add_argument("--seeds", type=int, nargs="+", default=range(10))
+    parser.add_argument("--seeds", type=int, nargs="+", default=range(5))
     args = parser.parse_args()
     for name in args.measures:
         measures[name](args.seeds)

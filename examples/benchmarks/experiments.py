@@ -20,7 +20,6 @@ import gail
 import gymnasium as gym
 import ppo
 import pqn
-import rainbow
 import recurrent_dqn
 import sac
 
@@ -141,9 +140,6 @@ EXPERIMENTS = {
     "td3/Pendulum": Experiment(sac.td3, PENDULUM, 20_000),
     "crossq/Pendulum": Experiment(sac.crossq, PENDULUM, 10_000),
     "droq/Pendulum": Experiment(sac.droq, PENDULUM, 5000),
-    "rainbow/Breakout": Experiment(
-        rainbow.make_agent, "MinAtar/Breakout-v1", 400_000, envs=8, seeds=3, make_env=rainbow.make_env
-    ),
     "memory/recurrent": Experiment(recurrent_dqn.make_agent, CARTPOLE, 40_000, **hidden),
     "memory/none": Experiment(functools.partial(recurrent_dqn.make_agent, memory=False), CARTPOLE, 40_000, **hidden),
     "batchnorm/phases": Experiment(functional_model.make_agent, CARTPOLE, 50_000, envs=8),

@@ -4,7 +4,7 @@
 
 Runs collect in --out, so a second call, or a second process, runs only what is missing. The table covers
 all that is there. The GAIL experiments on files read them from the folder in RLPHASE_IMITATION_DATA.
-All of them need: pip install ".[plot,ray]" box2d "gymnasium[mujoco]" minatar
+All of them need: pip install ".[plot,ray]" box2d "gymnasium[mujoco]"
 """
 
 import argparse
