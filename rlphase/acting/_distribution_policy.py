@@ -66,6 +66,11 @@ class DistributionPolicy(Policy):
             heads.append(LinearHead(int(actions.sizes.sum()), gain=_GAIN))
         return heads[0] if len(heads) == 1 else _MixedHead(*heads)
 
+    @staticmethod
+    def is_discrete(action_space: Space) -> bool:
+        """Whether no part of an action is continuous."""
+        return not Actions(action_space).continuous_size
+
     def distribution(self, outputs: Nest, masks: tf.Tensor | None) -> Distribution:
         """What the actor's outputs stand for. It has `log_prob(actions)`, `entropy()` and `kl(other)`."""
         outputs = outputs[0] if isinstance(outputs, tuple) else outputs

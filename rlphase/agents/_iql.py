@@ -17,6 +17,8 @@ from rlphase.schedules import Rate
 
 _ACTOR_RATE = 2e-4
 """A few steps of each batch carry most of its weight, so at the critics' rate the policy swings."""
+_SMOOTH_ACTOR_RATE = 6e-4
+"""A tanh network fits more slowly than one with layer normalisation."""
 _LARGEST_WEIGHT = 20.0
 _LEAST_CONTINUOUS_SPREAD = 0.25
 """In deviations of the return. Advantages of continuous actions that spread less are mostly the critics' noise."""
@@ -75,15 +77,20 @@ class IQL(Agent[IQLConfig]):
         actor_torso = parts.choose_factory(torso=torso, actor_torso=actor_torso)
         critic_torso = parts.choose_factory(torso=torso, critic_torso=critic_torso)
         value_torso = parts.choose_factory(torso=torso, value_torso=value_torso)
+        self._is_discrete = parts.DistributionPolicy.is_discrete(action_space)
+        smooth = self._is_discrete and actor_torso is None and not self.has_images()
         self._actor_network = self.add_network(
-            "actor", actor_torso, head=lambda: parts.DistributionPolicy.head(action_space), dense=_dense_torso
+            "actor",
+            actor_torso,
+            head=lambda: parts.DistributionPolicy.head(action_space),
+            dense=_smooth_torso if smooth else _dense_torso,
         )
         self._value = self.add_network("value", value_torso, head=lambda: parts.LinearHead(1), dense=_dense_torso)
         self._critics = self.add_critics("critic", critic_torso, dense=_dense_torso)
         if any(tf.nest.flatten(network.initial_state(1)) for network in self.networks.values()):
             raise ValueError("IQL does not train networks with state. Remove the recurrent layer, and set frame_stack.")
         self._targets = self.add_target("target_critic", self._critics)
-        actor_optimizer = actor_optimizer or Adam(_ACTOR_RATE)
+        actor_optimizer = actor_optimizer or Adam(_SMOOTH_ACTOR_RATE if smooth else _ACTOR_RATE)
         critic_optimizer = critic_optimizer or Adam(3e-4 if self.has_images() else 1e-3)
         self._actor_optimizer = self.add_optimizer("actor_optimizer", actor_optimizer, self._actor_network)
         self._critic_optimizer = self.add_optimizer("critic_optimizer", critic_optimizer, self._value, *self._critics)
@@ -106,7 +113,7 @@ class IQL(Agent[IQLConfig]):
         batch.prioritize(critics.outputs["errors"])
 
         advantages = critics.outputs["advantages"]
-        least_spread = _LEAST_CONTINUOUS_SPREAD if batch.actions.dtype.is_floating else 0.0
+        least_spread = 0.0 if self._is_discrete else _LEAST_CONTINUOUS_SPREAD
         spread = tf.maximum(tf.sqrt(tf.reduce_mean(tf.square(advantages))), least_spread)
         standardized = tf.math.divide_no_nan(advantages, spread)
         log_weights = tf.minimum(self.clock.value(self.config.sharpness) * standardized, math.log(_LARGEST_WEIGHT))
@@ -151,3 +158,8 @@ class IQL(Agent[IQLConfig]):
 
 def _dense_torso() -> Network:
     return MLP((128, 128), layer_norm=True)
+
+
+def _smooth_torso() -> Network:
+    """The actor's for discrete actions. It carries what a few good episodes do over to states that they lack."""
+    return MLP((64, 64), activation="tanh")
