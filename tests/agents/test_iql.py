@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 from gymnasium import spaces
 
-from rlphase import EVAL, Demonstrations
+from rlphase import EVAL, IQL, Demonstrations
 from rlphase.optimizers import Adam
 from tests.kit import Wander, recurrent, small
 
@@ -112,3 +112,17 @@ def test_discrete_and_continuous_actions_together():
 def test_a_network_with_state_is_refused():
     with pytest.raises(ValueError, match="frame_stack"):
         small("IQL", torso=recurrent)
+
+
+@pytest.mark.parametrize(
+    ("actions", "width"),
+    [
+        (spaces.Discrete(2), 64),
+        (spaces.Dict(gear=spaces.Discrete(2), lights=spaces.MultiBinary(2)), 64),
+        (spaces.Tuple([spaces.Discrete(2), spaces.Box(0, 4, (1,))]), 128),
+    ],
+)
+def test_the_default_actor_is_the_small_one_only_if_every_part_of_the_action_is_discrete(actions, width):
+    agent = IQL(spaces.Box(-1, 1, (3,)), actions)
+    shapes = [tuple(variable.shape) for variable in agent.networks["actor"].trainable_variables]
+    assert [shape for shape in shapes if len(shape) == 2][:2] == [(3, width), (width, width)]
