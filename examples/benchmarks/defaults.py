@@ -64,7 +64,7 @@ TASKS = {
     "Pendulum": Task("PPO", "Pendulum-v1", 100_000, "continuous", True),
     "Acrobot": Task("DQN", "Acrobot-v1", 50_000, "sparse; long horizon", False),
     "CliffWalking": Task("DQN", "CliffWalking-v1", 50_000, "tabular; costly random actions", False, time_limit=200),
-    "LunarLander": Task("DQN", "LunarLander-v3", 100_000, "shaped reward", False),
+    "LunarLander": Task("DQN", "LunarLander-v3", 100_000, "shaped reward", True),
     "Reacher": Task("PPO", "Reacher-v5", 50_000, "continuous; short horizon", False),
     "Breakout": Task("DQN", "MinAtar/Breakout-v1", 50_000, "pixels", False, time_limit=5000),
 }

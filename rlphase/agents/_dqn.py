@@ -16,8 +16,6 @@ from rlphase.schedules import Linear, Rate
 
 _OFFLINE_CONSERVATIVE_WEIGHT = 1.0
 _SHORTEST_EXPLORATION = 5000
-_LONGEST_EXPLORATION = 50_000
-_STEPS_PER_STATE_AND_ACTION = 15
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -164,9 +162,7 @@ class DQN(Agent[DQNConfig]):
         """
         if self.has_images():
             return Linear(1.0, 0.01, 20_000), Linear(4e-4, 1e-4, 200_000)
-        # Nothing carries over from one discrete state to another, so each action has to be tried in each of them.
-        steps = _STEPS_PER_STATE_AND_ACTION * _count_states(self.observation_space) * actions
-        steps = min(max(steps, _SHORTEST_EXPLORATION), _LONGEST_EXPLORATION)
+        steps = max(_exploration_steps(self.observation_space, actions), _SHORTEST_EXPLORATION)
         return Linear(1.0, 0.05, steps), Linear(3e-3, 1e-4, max(50_000, 3 * steps))
 
     def _add_online(self, actions: int, torso: Factory | None, network: Factory | None) -> Network:
@@ -208,6 +204,14 @@ def _count_actions(space: spaces.Space[Any], agent: str) -> int:
             "If it is a vector env's, pass `env.single_observation_space` and `env.single_action_space`. Else use PPO."
         )
     raise ValueError(f"{agent} needs a Discrete action space, got {space}. {fix}")
+
+
+def _exploration_steps(observation_space: spaces.Space[Any], actions: int) -> int:
+    """How long epsilon takes to fall, which is longer where there is more to try."""
+    if states := _count_states(observation_space):
+        # Nothing carries over from one discrete state to another, so each action has to be tried in each of them.
+        return min(15 * states * actions, 50_000)
+    return min(500 * spaces.flatdim(observation_space) * actions, 15_000)
 
 
 def _count_states(space: spaces.Space[Any]) -> int:

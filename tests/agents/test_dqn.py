@@ -305,16 +305,18 @@ def test_the_replay_knows_which_actions_were_random(own_loop):
 @pytest.mark.parametrize(
     ("observations", "steps"),
     [
-        (spaces.Box(0, 1, (500,)), 5000),
+        (spaces.Box(0, 1, (4,)), 5000),
+        (spaces.Tuple([spaces.Box(0, 1, (2, 3)), spaces.Discrete(2)]), 500 * 8 * 2),
+        (spaces.Box(0, 1, (500,)), 15_000),
         (spaces.Discrete(16), 5000),
         (spaces.Discrete(500), 15 * 500 * 2),
         (spaces.Tuple([spaces.Discrete(10), spaces.MultiDiscrete([4, 5])]), 15 * 200 * 2),
         (spaces.MultiDiscrete([9] * 40), 50_000),
         (spaces.Dict(board=spaces.Box(-1, 1, (6,), np.int8), action_mask=spaces.MultiBinary(2)), 15 * 3**6 * 2),
-        (spaces.Dict(stock=spaces.Box(0, 99, (6,), np.int8), action_mask=spaces.MultiBinary(2)), 5000),
-        (spaces.Dict(bits=spaces.Box(0, 1, (20,), np.int8)), 5000),
+        (spaces.Dict(stock=spaces.Box(0, 99, (6,), np.int8), action_mask=spaces.MultiBinary(2)), 500 * 8 * 2),
+        (spaces.Dict(bits=spaces.Box(0, 1, (20,), np.int8)), 15_000),
     ],
 )
-def test_exploration_lasts_longer_with_more_discrete_states(observations, steps):
+def test_exploration_lasts_longer_with_more_states_or_features(observations, steps):
     policy = rlphase.DQN(observations, spaces.Discrete(2), torso=list).policy
     assert policy.random_share(steps // 2) == pytest.approx(0.525)
