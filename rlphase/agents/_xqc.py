@@ -17,7 +17,6 @@ from rlphase.parts import AnyOptimizer, Critics, Factory, Minibatch, setting
 from rlphase.schedules import Linear, Rate
 
 _PHASES = Phases(act=EVAL, next_action=EVAL, target=TRAIN.probe(), loss=TRAIN, critic_in_actor_loss=EVAL)
-_RATE = Linear(6e-4, 3e-4, 100_000)
 _SHARE_FOR_REWARDS = 0.8
 """Of the support. The rest is for the entropy bonus, and for returns above all those so far."""
 
@@ -29,24 +28,25 @@ class XQCConfig(SoftConfig):
     batch_size: int = 128
     warmup_steps: int = 2000
     train_every: int = 4
-    updates_per_train: int = 4
-    n_step: int = 3
+    updates_per_train: int = 8
+    n_step: int = 4
+    n_step_recent: int | None = 5000
     normalize_rewards: bool = True
     target_tau: Rate = 0.01
-    policy_delay: int = 2
-    temperature: float = 0.01
-    temperature_learning_rate: Rate = _RATE
+    policy_delay: int = 3
+    temperature: float = 0.03
+    temperature_learning_rate: Rate = Linear(6e-4, 3e-4, 100_000)
     target_entropy: float | None = None
     """The entropy that the temperature steers to. By default, minus half the number of action entries."""
-    learning_rate: Rate = setting(_RATE, at_least=0)
+    learning_rate: Rate = setting(Linear(1e-3, 2e-4, 50_000), at_least=0)
     """Adam's rate for the actor and the critics, unless they are given optimizers."""
     blocks: int = setting(2, at_least=1)
     """The hidden layers of a network that is given no torso. Each is a dense layer, BatchNorm and ReLU."""
-    actor_width: int = setting(256, at_least=1)
+    actor_width: int = setting(128, at_least=1)
     """The units of each of the actor's blocks."""
-    critic_width: int = setting(192, at_least=1)
+    critic_width: int = setting(128, at_least=1)
     """The units of each of a critic's blocks."""
-    atoms: int = setting(101, at_least=2)
+    atoms: int = setting(51, at_least=2)
     """Evenly spaced returns that a critic can predict."""
     v_max: float = setting(5.0, above=0)
     """The atoms run from minus this to this, in the unit of the scaled rewards."""
@@ -62,13 +62,16 @@ class XQCConfig(SoftConfig):
             "train_every": 1,
             "updates_per_train": 2,
             "n_step": 1,
+            "n_step_recent": None,
             "target_tau": 0.005,
             "policy_delay": 3,
+            "temperature": 0.01,
             "temperature_learning_rate": rate,
             "learning_rate": rate,
             "blocks": 4,
             "actor_width": 256,
             "critic_width": 512,
+            "atoms": 101,
         }
         return cls(**settings | changes)
 

@@ -60,6 +60,8 @@ class ReplaySettings(Settings):
     """Updates for every `train_every` steps."""
     n_step: int = setting(1, at_least=1)
     """Rewards summed before bootstrapping. With `hindsight`, DQN's default gives way to 1."""
+    n_step_recent: int | None = setting(None, at_least=1)
+    """Sum `n_step` rewards only for so many of the newest observations, and one for older ones. None is all of them."""
     normalize_rewards: bool = False
     """Divide rewards by the running standard deviation of the discounted return, when they are drawn."""
     prioritized: bool = False
@@ -331,11 +333,22 @@ class ReplayBuffer(Buffer):
         ring = self._ring
         path = np.empty((self._config.n_step + 1, len(rows)), np.int64)
         path[0] = rows
+        is_recent = self._is_recent(rows)
         for step in range(self._config.n_step):
             here = path[step]
-            goes_on = ring.acted[here] & ~ring.random[here] if step and self._cut_returns else ring.acted[here]
+            goes_on = ring.acted[here]
+            if step and self._cut_returns:
+                goes_on &= ~ring.random[here]
+            if step and is_recent is not None:
+                goes_on &= is_recent
             path[step + 1] = np.where(goes_on, ring.next[here], here)
         return path
+
+    def _is_recent(self, rows: np.ndarray) -> np.ndarray | None:
+        """Which rows are among the `n_step_recent`, or None if all count. The order of logs says nothing of age."""
+        if self._config.n_step_recent is None or self._offline:
+            return None
+        return self._ring.ages(rows) < self._config.n_step_recent
 
     def _sum_along(self, path: np.ndarray, earned: np.ndarray, ended: np.ndarray) -> _Returns:
         """The returns of a path, from the reward and the termination `[n_step, B]` of the step from each row."""

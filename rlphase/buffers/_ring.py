@@ -274,6 +274,10 @@ class Ring:
         self._priorities.set(rows[finite], priorities)
         self._top_priority = float(priorities.max(initial=self._top_priority))
 
+    def ages(self, rows: np.ndarray) -> np.ndarray:
+        """How many rows have been written after each of these."""
+        return (self.written - 1 - rows) % self.capacity
+
     def frames(self, rows: np.ndarray) -> list[np.ndarray]:
         """The observations of rows; if frames are stacked, with an axis for them after those of `rows`."""
         stacks = self.stacks(rows)

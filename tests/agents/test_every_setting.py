@@ -67,6 +67,7 @@ PROBES = {
     "warmup_steps": Probe(4),
     "train_every": Probe(2),
     "n_step": Probe(1, 3, cut_returns=False),
+    "n_step_recent": Probe(None, 2, n_step=3, cut_returns=False),
     "prioritized": Probe(steps=16),
     "priority_alpha": Probe(steps=16, prioritized=True),
     "priority_beta": Probe(steps=16, prioritized=True),
@@ -97,6 +98,7 @@ PROBES = {
 OF_EVERY_AGENT = {"normalize_observations", "frame_stack"}
 OF_A_REPLAY = {"batch_size", "replay_capacity", "train_every", "updates_per_train", "n_step", "priority_alpha"}
 OF_A_REPLAY |= {"prioritized", "priority_beta", "sequence_length", "burn_in", "hindsight", "normalize_rewards"}
+OF_A_REPLAY |= {"n_step_recent"}
 OF_A_ROLLOUT = {"batch_size", "train_every", "epochs", "normalize_rewards", "sequence_length"}
 OF_A_DISCRIMINATOR = {"normalize_observations", "batch_size", "train_every", "updates_per_train", "absorbing_states"}
 """One part reads these, whichever agent has it, so one agent stands for all. That each agent hands its config to its

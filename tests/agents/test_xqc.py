@@ -118,3 +118,4 @@ def test_it_learns_from_a_discriminator_on_a_scale_of_its_rewards():
 def test_the_published_settings_can_be_changed():
     config = rlphase.XQCConfig.published(discount=0.95)
     assert (config.discount, config.blocks, config.critic_width, config.updates_per_train) == (0.95, 4, 512, 2)
+    assert (config.atoms, config.temperature, config.n_step) == (101, 0.01, 1)

@@ -63,6 +63,23 @@ def test_a_return_is_cut_before_a_random_action(cut, expected):
     assert dict(zip(batch.observations[0], found)) == expected
 
 
+@pytest.mark.parametrize(
+    ("offline", "reached"),
+    # The ring has wrapped. It holds the observations 6 to 13, and the newest four are 10 to 13.
+    [
+        (False, {6: 7, 7: 8, 8: 9, 9: 10, 10: 13, 11: 13, 12: 13}),
+        (True, {6: 9, 7: 10, 8: 11, 9: 12, 10: 13, 11: 13, 12: 13}),
+    ],
+)
+def test_only_recent_steps_get_long_returns_unless_they_are_logs(offline, reached):
+    memory = replay(8, discount=1.0, n_step=3, n_step_recent=4).empty_copy(8, offline=offline)
+    for time in range(13):
+        add(memory, time, reward=1.0)
+    batch = draw(memory)
+    assert dict(zip(batch.observations[0], batch.next_observations[0])) == reached
+    assert np.array_equal(batch.rewards, batch.next_observations[0] - batch.observations[0])
+
+
 @pytest.mark.parametrize("streams", [1, 2])
 def test_windows_stay_consecutive_and_in_one_env_as_the_ring_wraps(streams):
     memory = replay(8, discount=1.0, n_step=3)
