@@ -38,15 +38,15 @@ class XQCConfig(SoftConfig):
     temperature_learning_rate: Rate = Linear(6e-4, 3e-4, 100_000)
     target_entropy: float | None = None
     """The entropy that the temperature steers to. By default, minus half the number of action entries."""
-    learning_rate: Rate = setting(Linear(1e-3, 2e-4, 50_000), at_least=0)
+    learning_rate: Rate = setting(Linear(1.5e-3, 1.5e-4, 50_000), at_least=0)
     """Adam's rate for the actor and the critics, unless they are given optimizers."""
     blocks: int = setting(2, at_least=1)
     """The hidden layers of a network that is given no torso. Each is a dense layer, BatchNorm and ReLU."""
     actor_width: int = setting(128, at_least=1)
     """The units of each of the actor's blocks."""
-    critic_width: int = setting(128, at_least=1)
+    critic_width: int = setting(192, at_least=1)
     """The units of each of a critic's blocks."""
-    atoms: int = setting(51, at_least=2)
+    atoms: int = setting(101, at_least=2)
     """Evenly spaced returns that a critic can predict."""
     v_max: float = setting(5.0, above=0)
     """The atoms run from minus this to this, in the unit of the scaled rewards."""
@@ -71,7 +71,6 @@ class XQCConfig(SoftConfig):
             "blocks": 4,
             "actor_width": 256,
             "critic_width": 512,
-            "atoms": 101,
         }
         return cls(**settings | changes)
 
