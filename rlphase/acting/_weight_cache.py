@@ -11,8 +11,8 @@ from rlphase._numpy import NumPyProgram, Values
 from rlphase._tf_internals import has_fast_calls, op_watch
 from rlphase.optimizers._variables import to_vector
 
-_MOST_ENTRIES_FROM_AN_UPDATE = 2**15
-"""To copy more weights than this out of an update takes longer than to read them afterwards."""
+_MOST_ENTRIES_FROM_AN_UPDATE = 2**17
+"""Enough for SAC's default actor. A copy out of an update takes longer the more there are, and a reading does not."""
 
 
 class WeightCache:
