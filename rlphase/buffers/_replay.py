@@ -61,7 +61,7 @@ class ReplaySettings(Settings):
     n_step: int = setting(1, at_least=1)
     """Rewards summed before bootstrapping. With `hindsight`, DQN's default gives way to 1."""
     n_step_recent: int | None = setting(None, at_least=1)
-    """Sum `n_step` rewards only for so many of the newest observations, and one for older ones. None is all of them."""
+    """Only so many of the newest steps sum `n_step` rewards, and older ones take one. None is no limit."""
     normalize_rewards: bool = False
     """Divide rewards by the running standard deviation of the discounted return, when they are drawn."""
     prioritized: bool = False
