@@ -199,5 +199,7 @@ def small(name, env=None, *, seed=0, mode="eager", torso=tricky, settings=None, 
             **{"batch_size": 4, "updates_per_train": 1, "train_every": 16, "compile": mode, **(settings or {})}
         )
         return CLASSES[name](learner, shown, torso=torso, config=config, **arguments)
+    if name == "XQC":
+        settings = {"policy_delay": 2, **(settings or {})}  # So that two updates reach the actor, as they do in TD3.
     config = CLASSES[f"{name}Config"](**{**ROUNDS.get(name, OFF_POLICY), "compile": mode, **(settings or {})})
     return CLASSES[name](env.observation_space, env.action_space, torso=torso, config=config, seed=seed, **arguments)
