@@ -57,11 +57,12 @@ class Compiler:
 
     def run(self, program: Program, *arguments: Nest) -> list[np.ndarray]:
         """The results of `program(*arguments)`."""
-        leaves = tf.nest.flatten(arguments)
-        arrays = [leaf for leaf in leaves if isinstance(leaf, np.ndarray)]
+        arrays: list[np.ndarray] = []
+        constants: list[Hashable] = [program]
+        _sort_leaves(arguments, arrays, constants)
         if self.is_eager:
             return public_call(_on_arrays(program, arguments), self.device)(arrays)
-        key = (program, *[(x.shape, x.dtype) if isinstance(x, np.ndarray) else x for x in leaves])
+        key = tuple(constants)
         if (call := self._calls.get(key)) is not None:
             return call(arrays)
         with tf.device(self.device):
@@ -119,6 +120,25 @@ class Compiler:
         if xla != guess:
             trace = _trace(flat, specs, xla=xla, fusing=not xla)
         return trace, xla
+
+
+def _sort_leaves(nests: Sequence[Nest], arrays: list[np.ndarray], constants: list[Hashable]) -> None:
+    """Appends the arrays among some nests' leaves to one list, and all that a trace takes for constant to the other.
+
+    The order is that of `tf.nest.flatten`, which takes twice as long for plain lists and tuples.
+    """
+    for nest in nests:
+        if nest is None:
+            constants.append(None)
+        elif isinstance(nest, np.ndarray):
+            arrays.append(nest)
+            constants += nest.shape, nest.dtype
+        elif isinstance(nest, (list, tuple)):
+            _sort_leaves(nest, arrays, constants)
+        elif tf.nest.is_nested(nest):
+            _sort_leaves(tf.nest.flatten(nest), arrays, constants)
+        else:
+            constants.append(nest)
 
 
 def graph_of(program: Program, *arguments: Nest) -> ConcreteFunction:

@@ -114,10 +114,9 @@ def _fast_call(function: ConcreteFunction, device: str, *, inline: bool) -> Arra
     name = function.name
     output_count = len(function.outputs)
     captured = list(function.captured_inputs)
-    attributes = (
-        *("executor_type", "SINGLE_THREADED_EXECUTOR" if inline else ""),
-        *("config_proto", context.function_call_options.config_proto_serialized),
-    )
+    # The config steers the optimisation of a graph, and costs time in each call. One XLA program has no use for it.
+    config = context.function_call_options.config_proto_serialized
+    attributes = ("executor_type", "SINGLE_THREADED_EXECUTOR") if inline else ("config_proto", config)
     # All that `_quick_execute` asks of the context, with the device fixed. Entering `tf.device` would be slower.
     pinned = types.SimpleNamespace(_handle=context._handle, device_name=device, ensure_initialized=lambda: None)
 
@@ -164,6 +163,7 @@ class OpWatch:
         """Watches until every watcher has called `stop`. It needs `has_fast_calls()`."""
         with self._lock:
             self._watchers.add(watcher)
+            self.epoch = object()
             vars(_bindings).update(self._wrappers)
 
     def stop(self, watcher: object) -> None:
@@ -171,6 +171,10 @@ class OpWatch:
             self._watchers.discard(watcher)
             if not self._watchers:
                 vars(_bindings).update(_EXECUTORS)
+
+    def is_still(self, epoch: object) -> bool:
+        """Whether it is certain that nothing has run since an earlier `epoch`."""
+        return epoch is self.epoch and bool(self._watchers)
 
     def _execute(self, executor: Any, /, *args: Any) -> Any:
         try:

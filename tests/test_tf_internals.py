@@ -146,3 +146,15 @@ def test_a_healthy_agent_passes_tensorflows_check_of_numerics(name):
     finally:
         tf.debugging.disable_check_numerics()
     assert agent.updates
+
+
+def test_a_compiled_call_finds_its_arrays_and_constants_in_any_nest():
+    def digits(nest, last):
+        return [1000 * nest["a"] + 100 * nest["b"][0] + 10 * nest["b"][1]["c"] + last]
+
+    compiler = Compiler("graph")
+    one, two, three = map(np.array, (1, 2, 3))
+    assert compiler.run(digits, {"b": [two, {"c": three}], "a": one}, 4) == [1234]
+    assert compiler.run(digits, {"a": three, "b": [one, {"c": two}]}, 4) == [3124]
+    assert compiler.run(digits, {"a": one, "b": [5, {"c": three}]}, 6) == [1536]
+    assert compiler.run(digits, {"a": one, "b": [7, {"c": three}]}, 6) == [1736]

@@ -77,9 +77,10 @@ class Actor:
         chosen = situation.chosen
         rows = len(situation.observed.leaves[0])
         random = None
-        if generator is not None and (share := self.policy.random_share(steps)):
+        count = 0
+        if generator is not None and (share := self._policy.random_share(steps)):
             random = generator.random(rows) < share
-        count = 0 if random is None else int(np.count_nonzero(random))
+            count = len(random.nonzero()[0])
         if chosen is None and count == rows and not situation.state:  # Nothing of the policy's would be used.
             chosen = [np.empty((rows, *codec.shape), codec.dtype)]
         elif chosen is None:

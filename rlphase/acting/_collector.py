@@ -170,12 +170,12 @@ class Collector:
     def _decide(self, situation: Situation) -> _Decision:
         """One call of the actor for all rows, so that its batch always has the same size.
 
-        A row that is waiting keeps its last decision. In a turn-based game, its transition is still to be completed.
+        A player who is waiting for the others keeps the last decision, whose transition is still to be completed.
         """
         actions, next_states = self._actor.select_actions(situation, self._generator, self.steps)
         random = situation.random
         waiting = self._stepper.waiting
-        if waiting is not None and self._decision is not None:
+        if self._stepper.takes_turns and waiting is not None and self._decision is not None:
             last_actions, last_states, last_random = self._decision
             actions, *next_states = _where(waiting, [last_actions, *last_states], [actions, *next_states])
             if random is not None or last_random is not None:

@@ -78,7 +78,7 @@ class Statistics(EpisodeLog):
         for key in self.info_keys:
             self._add_info(key, step)
         if step.ended is not None:
-            for row in np.flatnonzero(step.ended).tolist():
+            for row in step.ended.nonzero()[0].tolist():
                 self._end_episode(row, step)
 
     def after_resets(self, waiting: np.ndarray | None) -> None:

@@ -29,13 +29,15 @@ class WeightCache:
         floats = [variable for variable in variables if variable.dtype == tf.float32]
         ends = list(itertools.accumulate(variable.shape.num_elements() for variable in floats))
         self._from_updates = floats if max(ends, default=0) <= _MOST_ENTRIES_FROM_AN_UPDATE else []
-        self._places = {
-            id(variable.handle): (slice(start, end), tuple(variable.shape))
+        self._vector = np.empty(ends[-1] if self._from_updates else 0, np.float32)
+        """What the last update gave."""
+        self._views = {
+            id(variable.handle): self._vector[start:end].reshape(variable.shape)
             for variable, start, end in zip(self._from_updates, [0, *ends], ends)
         }
-        """By handle, where a variable lies in the vector that an update gives, and its shape."""
-        self._layouts: dict[NumPyProgram, list[tuple[slice, tuple[int, ...]]] | None] = {}
-        """The places of each program's variables, or None if one of them has none."""
+        """By handle, a variable's part of the vector."""
+        self._views_of: dict[NumPyProgram, list[np.ndarray] | None] = {}
+        """Those of each program's variables, or None if one of them has none."""
         self._is_holding = False
         self.forget()
 
@@ -67,20 +69,17 @@ class WeightCache:
 
     def _as_updated(self, program: NumPyProgram, epoch: object) -> list[np.ndarray] | None:
         """A program's variables as the last update gave them; None if it left one out, or anything has run since."""
-        given_in, vector = self._updated
-        if program not in self._layouts:
-            places = [self._places[id(handle)] for handle in program.handles if id(handle) in self._places]
-            self._layouts[program] = places if len(places) == len(program.handles) else None
-        if given_in is not epoch or (layout := self._layouts[program]) is None:
-            return None
-        return [vector[entries].reshape(shape) for entries, shape in layout]
+        if program not in self._views_of:
+            views = [self._views[id(handle)] for handle in program.handles if id(handle) in self._views]
+            self._views_of[program] = views if len(views) == len(program.handles) else None
+        return self._views_of[program] if self._updated_in is epoch else None
 
     def forget(self) -> None:
         """Call it before an update. Kept weights share memory with their variables, which would have to move."""
         self._kept: dict[NumPyProgram, tuple[object, Values]] = {}
         """Each program's weights, after the epoch of `op_watch` in which they are true."""
-        self._updated: tuple[object, np.ndarray] = None, np.empty(0)
-        """The vector from the last update, after such an epoch."""
+        self._updated_in: object = None
+        """The epoch in which the vector is true."""
 
     def as_vector(self) -> tf.Tensor:
         """Inside an update, once it is done: the result that is to be passed to `take_vector`."""
@@ -89,4 +88,5 @@ class WeightCache:
     def take_vector(self, vector: np.ndarray) -> None:
         """Takes the value of `as_vector` from the update that has just run."""
         if self._is_holding:
-            self._updated = op_watch.epoch, vector
+            self._vector[:] = vector
+            self._updated_in = op_watch.epoch

@@ -29,6 +29,7 @@ from rlphase.inputs._spec import Spec
 from rlphase.schedules import Linear, Rate, value_at
 
 _MOST_BYTES_PER_SAMPLE = 2**25
+_ZERO = np.zeros(1, np.float32)
 _is_never_filled = contextvars.ContextVar("is_never_filled", default=False)
 
 
@@ -260,7 +261,8 @@ class ReplayBuffer(Buffer):
         ring = self._ring
         if self._config.n_step == 1 and rewards is None:  # The same, in a fifth of the NumPy calls.
             terminated = ring.terminated[rows]
-            returns = _Returns(ring.rewards[rows], self._powers[1] * ~terminated, terminated, ring.next[rows])
+            discounts = np.where(terminated, _ZERO, self._powers[1:])
+            returns = _Returns(ring.rewards[rows], discounts, terminated, ring.next[rows])
         else:
             returns = self._returns(rows, rewards)
         return self._arrays(ring.frames(rows), rows, returns, ring.frames(returns.last))

@@ -81,6 +81,8 @@ class Ring:
         self._frame_stack = spec.preprocessor.frame_stack
         self._chain_length = window + self._frame_stack - 1
         """How many of each env's newest rows are still to be linked to, or drawn from."""
+        self._reach = capacity - _MOST_ROWS_OF_A_STEP
+        """How far back a row may lie, and still outlast the next step."""
         row_types = spec.row_types()
         (self._mask_type,) = row_types["masks"]
         self._row_types: dict[str, RowType] = {
@@ -138,6 +140,11 @@ class Ring:
         if self.masks is None and (transitions.masks is not None or transitions.next_masks is not None):
             self._make_masks()
         self.added += transitions.size
+        if transitions.size == 1 and self._window == ONE_STEP and not transitions.first[0]:
+            chain = self._chains[transitions.env_ids.item()]
+            if chain and self.written - chain[0] <= self._reach:
+                self._add_one(transitions, chain)
+                return
         while True:
             start = self.written
             placement = self._place(transitions)
@@ -150,6 +157,29 @@ class Ring:
             self._write(transitions.take(slice(placed)), placement)
             transitions = transitions.take(slice(placed, None))
 
+    def _add_one(self, step: Transitions, chain: collections.deque[int]) -> None:
+        """`add` for one step that continues a chain. Numbers as indices take a third of the time that arrays do."""
+        row = chain[-1] % self.capacity
+        next_row = self.written % self.capacity
+        if self.written >= self.capacity:
+            self._forget(np.array([next_row]))
+        chain.append(self.written)
+        self.written += 1
+
+        for column, leaf in zip(self.observations + self.states, [*step.next_observations, *step.next_states]):
+            column[next_row] = leaf[0]
+        if self.masks is not None:
+            self.masks[next_row] = True if step.next_masks is None else step.next_masks[0]
+        self.previous[next_row] = row
+        self.next[row] = self.next[next_row] = next_row
+        self.actions[row] = step.actions[0]
+        self.rewards[row] = step.rewards[0]
+        self.terminated[row] = step.terminated[0]
+        self.random[row] = step.random is not None and step.random[0]
+        self.acted[row] = True
+        self._terminations += bool(step.terminated[0])
+        self._make_drawable(np.array([row]))
+
     def _place(self, transitions: Transitions) -> _Placement:
         """Gives transitions their positions, until one would overwrite a row that an earlier one links to."""
         placement = _Placement()
@@ -159,10 +189,11 @@ class Ring:
         chains = self._chains
         window = self._window
         has_sequences = window > ONE_STEP
-        reach = self.capacity - _MOST_ROWS_OF_A_STEP
+        reach = self._reach
         written = oldest_needed = self.written
+        limit = oldest_needed + reach
         for env_id, first in zip(transitions.env_ids.tolist(), transitions.first.tolist()):
-            if written - oldest_needed > reach:
+            if written > limit:
                 break
             chain = chains[env_id]
             if chain and chain[0] < oldest_needed:
@@ -170,6 +201,7 @@ class Ring:
                     chain.clear()
                 else:
                     oldest_needed = chain[0]
+                    limit = oldest_needed + reach
             if first or not chain:
                 placement.openings.append(len(observations))
                 if chain:
@@ -187,11 +219,12 @@ class Ring:
         self.written = written
         return placement
 
-    def _rows(self, positions: list[Any]) -> np.ndarray:
-        return np.array(positions, np.int64) % self.capacity
+    def _rows(self, positions: list[int]) -> np.ndarray:
+        return np.fromiter(positions, np.int64, len(positions)) % self.capacity
 
     def _write(self, steps: Transitions, placement: _Placement) -> None:
-        rows, next_rows = self._rows([placement.observations, placement.next_observations])
+        rows = self._rows(placement.observations)
+        next_rows = self._rows(placement.next_observations)
         if placement.openings:
             openings = np.array(placement.openings)
             observations = [leaf[openings] for leaf in steps.observations]
@@ -207,7 +240,7 @@ class Ring:
         self.next[rows] = next_rows
         self._terminations += int(np.count_nonzero(steps.terminated))
         if placement.episode_links:
-            ends, starts = self._rows(placement.episode_links).T
+            ends, starts = np.array(placement.episode_links).T % self.capacity
             self.next[ends] = starts
         if self._window == ONE_STEP:
             self._make_drawable(rows)

@@ -23,10 +23,10 @@ from rlphase.inputs._preprocessor import Preprocessor
 from rlphase.networks import Network
 from rlphase.optimizers import Optimizer
 from rlphase.optimizers._ownership import (
+    SkippedSteps,
     current_learning_rate,
     parts_with_rate,
     rate_settings,
-    skipped_by,
     slot_kinds,
     state_variables,
     trains_networks,
@@ -177,6 +177,7 @@ class Registry:
         self.networks: dict[str, Network] = {}
         self.factories: dict[str, Factory | None] = {}
         self.optimizers: dict[str, Optimizer] = {}
+        self.skipped_steps = SkippedSteps(self.optimizers)
         self.variables: dict[str, list[tf.Variable]] = {}
         self.parts: dict[str, _format.Part] = {"preprocessor": preprocessor, "randomness": randomness}
         self.metrics = Means()
@@ -263,7 +264,7 @@ class Registry:
 
     def skipped_updates(self) -> int:
         """How many steps the optimizers have skipped, because they were not finite."""
-        return skipped_by(self.all_optimizers().values())
+        return sum(each.skipped_steps.count() for _, each in self.with_learner())
 
     def has_finite_weights(self) -> bool:
         weights = [_keras_compat.raw(weight) for net in self.all_networks().values() for weight in net.weights]

@@ -164,7 +164,7 @@ class Agent(Generic[ConfigT]):
         self._builder = Builder(self._randomness.building)
         self._maker = NetworkMaker(self._preprocessor, self._builder, defaults)
         self.registry.default_torsos = self._maker.default_torsos
-        self._updater = Updater(self._watched_train_step, self.clock, self._compiler, self.registry.optimizers)
+        self._updater = Updater(self._watched_train_step, self.clock, self._compiler, self.registry.skipped_steps)
         self._untrained = UntrainedWatch(self.registry, self._maker.sources, extends_built_in=is_built_in(saved_as))
         self._actor: Actor | None = None
         self._learner: Agent[Any] | None = None
@@ -410,7 +410,7 @@ class Agent(Generic[ConfigT]):
         self._learner = learner
         self._actor = learner.actor
         self.clock = learner.clock
-        self._updater = Updater(self._watched_train_step, self.clock, self._compiler, self.registry.optimizers)
+        self._updater = Updater(self._watched_train_step, self.clock, self._compiler, self.registry.skipped_steps)
         self.optimizers = types.MappingProxyType(
             collections.ChainMap(self.registry.optimizers, learner.registry.optimizers)
         )

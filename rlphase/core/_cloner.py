@@ -19,7 +19,7 @@ from rlphase.core._updater import Updater
 from rlphase.demonstrations._steps import DemonstratedSteps
 from rlphase.inputs._spec import Spec
 from rlphase.optimizers._optimizer import Attachment, NonFiniteError
-from rlphase.optimizers._ownership import attach, state_variables, trained_variables
+from rlphase.optimizers._ownership import SkippedSteps, attach, state_variables, trained_variables
 from rlphase.phase import EVAL, EXPLORE, PhaseContext
 
 _UPDATES_PER_CALL = 20
@@ -67,7 +67,7 @@ class Cloner:
                 optimizer, self._network.weights, attachment, has_kl=False, loss_name="the loss of behaviour cloning"
             )
             # The updater is told of no optimizer, or it would warn of a critic's head, which rightly stands still.
-            self._updater = Updater(self._train_step, self.clock, self._compiler, {})
+            self._updater = Updater(self._train_step, self.clock, self._compiler, SkippedSteps({}))
 
     def learn(self, steps: DemonstratedSteps, generator: np.random.Generator, updates: int) -> float:
         """Makes so many updates, and returns their mean loss."""

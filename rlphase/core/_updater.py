@@ -1,12 +1,13 @@
 """Runs a `train_step`, compiled, on what a buffer draws."""
 
+import functools
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
 import tensorflow as tf
 
-from rlphase._compiled import Compiler, Metrics, graph_of, map_tensors, repeat
+from rlphase._compiled import Compiler, Metrics, Program, graph_of, map_tensors, repeat
 from rlphase._metrics import Total
 from rlphase._signals import uninterrupted
 from rlphase._types import Nest
@@ -15,9 +16,8 @@ from rlphase.buffers._buffer import Sample
 from rlphase.buffers._minibatch import UpdateContext
 from rlphase.core._clock import Clock
 from rlphase.core._meters import Meters
-from rlphase.optimizers import Optimizer
 from rlphase.optimizers._dead_variables import IDLE_UPDATES
-from rlphase.optimizers._ownership import skipped_in_graph
+from rlphase.optimizers._ownership import SkippedSteps
 
 
 class _Plan(NamedTuple):
@@ -35,7 +35,7 @@ class Updater:
     """Makes all the updates of a sample in one compiled call, since a call costs more than a small network's update.
 
     Args:
-        optimizers: those to watch for steps that are not finite, and for variables that do not move.
+        skipped: has the optimizers to watch for steps that are not finite, and for variables that do not move.
 
     Attributes:
         meters: where `train_step` reports its metrics.
@@ -47,16 +47,16 @@ class Updater:
         train_step: Callable[[Any], Metrics | None],
         clock: Clock,
         compiler: Compiler,
-        optimizers: Mapping[str, Optimizer],
+        skipped: SkippedSteps,
     ) -> None:
         self._train_step = train_step
         self._clock = clock
         self._compiler = compiler
-        self._optimizers = optimizers
+        self._skipped = skipped
         self.meters = Meters()
         self.in_train_step = False
-        self._skipped = 0
         self._unchecked_updates = 0
+        self._programs: dict[_Plan, Program] = {}
 
     def run(self, sample: Sample, seed: int, acting_weights: WeightCache | None = None) -> list[Total]:
         """Learns from one sample, and returns the metrics.
@@ -67,7 +67,8 @@ class Updater:
         """
         if acting_weights is not None:
             acting_weights.forget()
-        report, weights, *errors = self._compiler.run(self._learn, *self._arguments(sample, seed, acting_weights))
+        program = self._program(sample, acting_weights)
+        report, weights, *errors = self._compiler.run(program, sample.arrays, self._counts(sample, seed))
         if acting_weights is not None:
             acting_weights.take_vector(weights)
         skipped, *totals = report.tolist()
@@ -81,30 +82,32 @@ class Updater:
 
     def trace(self, sample: Sample) -> None:
         """Goes through the Python code of an update on a sample, and computes nothing."""
-        graph_of(self._learn, *self._arguments(sample, seed=0, acting_weights=None))
+        graph_of(self._program(sample, acting_weights=None), sample.arrays, self._counts(sample, seed=0))
 
-    def _arguments(
-        self, sample: Sample, seed: int, acting_weights: WeightCache | None
-    ) -> tuple[Nest, _Plan, np.ndarray]:
+    def _program(self, sample: Sample, acting_weights: WeightCache | None) -> Program:
+        """`_learn` for samples like this one. The compiler keeps its traces by the function object."""
         if not isinstance(sample, Sample):
             raise TypeError(f"A buffer's `sample` must return a parts.Sample, as Sample.of gives; got {sample!r:.200}.")
         prioritized = sample.prioritize is not None
         plan = _Plan(
             sample.unpack, sample.batches, sample.updates_per_batch, prioritized, sample.offline, acting_weights
         )
-        counts = np.array([seed % 2**31, self._clock.steps, self._clock.updates, sample.used], np.int64)
-        return sample.arrays, plan, counts
+        if (program := self._programs.get(plan)) is None:
+            program = self._programs[plan] = functools.partial(self._learn, plan)
+        return program
+
+    def _counts(self, sample: Sample, seed: int) -> np.ndarray:
+        return np.array([seed % 2**31, self._clock.steps, self._clock.updates, sample.used], np.int64)
 
     def _check_optimizers(self, skipped: int, updates: int) -> None:
         """Asks the optimizers after a skipped step, and otherwise only now and then, since that takes a while."""
         self._unchecked_updates += updates
-        if skipped != self._skipped or self._unchecked_updates >= IDLE_UPDATES:
-            self._skipped = skipped
+        if self._skipped.take(skipped) or self._unchecked_updates >= IDLE_UPDATES:
             self._unchecked_updates = 0
-            for optimizer in self._optimizers.values():
+            for optimizer in self._skipped.optimizers.values():
                 optimizer.check()
 
-    def _learn(self, arrays: Nest, plan: _Plan, counts: tf.Tensor) -> list[tf.Tensor]:
+    def _learn(self, plan: _Plan, arrays: Nest, counts: tf.Tensor) -> list[tf.Tensor]:
         """The compiled call.
 
         Returns:
@@ -136,8 +139,7 @@ class Updater:
             repeat(tf.cast(used, tf.int32), lambda i: learn_from(map_tensors(lambda x: tf.gather(x, i), batches), i))
         if plan.prioritized and len(errors) != 1:
             raise ValueError("With priorities, train_step must call `batch.prioritize(errors)` once, outside its loss.")
-        skipped = sum(map(skipped_in_graph, self._optimizers.values()), tf.constant(0, tf.int64))
-        report = tf.concat([[tf.cast(skipped, tf.float32)], self.meters.read()], axis=0)
+        report = tf.concat([[tf.cast(self._skipped.in_graph(), tf.float32)], self.meters.read()], axis=0)
         return [report, tf.zeros(0) if plan.acting_weights is None else plan.acting_weights.as_vector(), *errors]
 
     def _call_train_step(self, batch: Nest, plan: _Plan, context: UpdateContext) -> None:

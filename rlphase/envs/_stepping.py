@@ -1,8 +1,7 @@
 """The one place where envs are stepped, for training, evaluation and recording alike."""
 
 import abc
-import contextlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import gymnasium as gym
@@ -60,11 +59,13 @@ class Stepper(abc.ABC):
     Attributes:
         count: the number of rows.
         waiting: the rows whose next action will be ignored, or None if there are none.
+        takes_turns: whether a row may be waiting in the middle of a transition, as a player does for the others.
         rows_per_env: how many neighbouring rows act on one env, as the players of a game do.
     """
 
     count = 1
     waiting: np.ndarray | None = None
+    takes_turns = False
     rows_per_env = 1
 
     @abc.abstractmethod
@@ -147,13 +148,13 @@ class VectorStepper(Stepper):
 
     def reset(self, seed: int | None) -> Observed:
         self.read_reset(*checked_reset(self._env.reset(seed=seed)))
-        with _naming_the_env():
+        with _naming_the_env:
             return self._codec.playable(self.latest, None)
 
     def read_reset(self, batch: Nest, infos: _info.Infos, reset_mask: np.ndarray | None = None) -> None:
         """Takes in the result of a reset of all envs, or of those in `reset_mask`."""
         self.waiting = None if reset_mask is None or self.waiting is None else self.waiting & ~reset_mask
-        with _naming_the_env():
+        with _naming_the_env:
             self.latest = self._read(batch, infos)
 
     def step(self, actions: Any) -> EnvStep:
@@ -165,7 +166,7 @@ class VectorStepper(Stepper):
         ended = terminated | np.asarray(truncated, bool).reshape(self.count)
         resetting = self.waiting
         self.waiting = None
-        with _naming_the_env():
+        with _naming_the_env:
             rewards = as_rewards(rewards, self.count, must_be_finite=self._finite_rewards)
             if resetting is not None:
                 self._autoreset.check_reset_step(resetting, rewards, ended)
@@ -182,7 +183,7 @@ class VectorStepper(Stepper):
             return EnvStep(reached, rewards, terminated, ended, resetting, infos)
 
     def observe_next(self, step: EnvStep) -> Observed:
-        with _naming_the_env():
+        with _naming_the_env:
             if step.ended is not None and self._autoreset.mode is not AutoresetMode.NEXT_STEP:
                 with mend_vector_recorders(self._env, step.ended):
                     if self._autoreset.mode is AutoresetMode.DISABLED:
@@ -208,10 +209,16 @@ class VectorStepper(Stepper):
         self.latest = before.with_rows(ended, after.take(ended))
 
 
-@contextlib.contextmanager
-def _naming_the_env() -> Iterator[None]:
-    try:
-        yield
-    except RowError as error:
-        message = str(error)
-        raise ValueError(f"In env {error.row}, {message[0].lower()}{message[1:]}") from None
+class _NamingTheEnv:
+    """A block in which an error about one row of a batch says which env that is."""
+
+    def __enter__(self) -> None:
+        pass
+
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
+        if isinstance(error, RowError):
+            message = str(error)
+            raise ValueError(f"In env {error.row}, {message[0].lower()}{message[1:]}") from None
+
+
+_naming_the_env = _NamingTheEnv()

@@ -48,7 +48,7 @@ class Transitions(NamedTuple):
     def take(self, rows: slice | np.ndarray) -> "Transitions":
         """Some of the steps, by slice, indices or booleans."""
         if isinstance(rows, np.ndarray) and rows.dtype == bool:
-            rows = np.flatnonzero(rows)
+            (rows,) = rows.nonzero()
 
         def of_array(array: np.ndarray) -> np.ndarray:
             return array[rows] if isinstance(rows, slice) else array.take(rows, axis=0)  # Faster than indexing.

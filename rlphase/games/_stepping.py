@@ -56,6 +56,7 @@ class GameStepper(Stepper):
     """
 
     waiting: np.ndarray
+    takes_turns = True
 
     def __init__(
         self,

@@ -2,7 +2,7 @@
 
 import copy
 import numbers
-from collections.abc import Iterable, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import tensorflow as tf
@@ -13,7 +13,7 @@ from rlphase._types import AnyOptimizer
 from rlphase.networks import Network
 from rlphase.optimizers._gradient import Gradient, as_optimizer, wrapped_by
 from rlphase.optimizers._learning_rate import LearningRate
-from rlphase.optimizers._optimizer import Attachment, Counts, Optimizer, WithLearningRate
+from rlphase.optimizers._optimizer import Attachment, Optimizer, WithLearningRate
 from rlphase.optimizers._wrappers import Wrapper
 from rlphase.schedules import Linear, value_at
 
@@ -60,15 +60,29 @@ def has_been_called(optimizer: Optimizer) -> bool:
     return optimizer._has_been_called
 
 
-def skipped_by(optimizers: Iterable[Optimizer]) -> int:
-    """The sum of the optimizers' `skipped`, read in one call."""
-    counters = [(optimizer._counters.handle, tf.int64) for optimizer in optimizers]
-    return sum(Counts(*counts.tolist()).skipped for counts in _tf_internals.variable_reader(counters)())
+class SkippedSteps:
+    """The sum of some optimizers' `skipped`. An update gives it among its results, which spares the log a reading."""
 
+    def __init__(self, optimizers: Mapping[str, Optimizer]) -> None:
+        self.optimizers = optimizers
+        self._given = 0
+        self._given_in: object = None
+        """The epoch of `op_watch` in which an update gave the sum."""
 
-def skipped_in_graph(optimizer: Optimizer) -> tf.Tensor:
-    """`optimizer.skipped` as a tensor, for a compiled call to give."""
-    return optimizer._counts_in_graph().skipped
+    def in_graph(self) -> tf.Tensor:
+        return sum((each._counts_in_graph().skipped for each in self.optimizers.values()), tf.constant(0, tf.int64))
+
+    def take(self, count: int) -> bool:
+        """Takes the value of `in_graph` from the update that has just run. Returns whether it has changed."""
+        has_changed = count != self._given
+        self._given = count
+        self._given_in = _tf_internals.op_watch.epoch
+        return has_changed
+
+    def count(self) -> int:
+        if _tf_internals.op_watch.is_still(self._given_in):
+            return self._given
+        return sum(optimizer.skipped for optimizer in self.optimizers.values())
 
 
 def state_variables(optimizer: Optimizer) -> list[tf.Variable]:

@@ -168,7 +168,12 @@ def test_a_replay_is_the_same_however_its_transitions_are_cut_into_batches(seed)
     singly, batched = replay(capacity, **options), replay(capacity, **options)
     env_ids = generator.choice(4, 300, p=[0.5, 0.3, 0.17, 0.03])  # The ring catches up with the last ones.
     steps = [
-        step(n, env_id=env_id, first=generator.random() < 0.2, terminated=n % 9 == 0)
+        step(n, reward=n, env_id=env_id, first=generator.random() < 0.2, terminated=n % 9 == 0)._replace(
+            actions=np.array([n % 2]),
+            masks=np.array([[True, n % 3 == 0]]),
+            next_masks=np.array([[n % 4 == 0, True]]) if n % 7 else None,
+            random=np.array([n % 2 == 0]) if n % 5 else None,
+        )
         for n, env_id in enumerate(env_ids)
     ]
     cuts = [0, *sorted(generator.choice(np.arange(1, 300), 6, replace=False)), 300]
