@@ -16,6 +16,7 @@ from rlphase.schedules import Linear, Rate
 
 _OFFLINE_CONSERVATIVE_WEIGHT = 1.0
 _SHORTEST_EXPLORATION = 5000
+_LONGEST_FOR_FEATURES = 15_000
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -75,7 +76,7 @@ class DQN(Agent[DQNConfig]):
         super().__init__(observation_space, action_space, config=config, seed=seed, phases=_default_phases)
         config = self.config
         actions = _count_actions(action_space, type(self).__name__)
-        epsilon, learning_rate = self._default_schedules(actions)
+        epsilon, learning_rate = self._default_schedules(actions, default_torso=torso is None and network is None)
         self._online = self._add_online(actions, torso, network)
         self._target = self.add_target("target", self._online)
         self._optimizer = self.add_optimizer("optimizer", optimizer or Adam(learning_rate), self._online)
@@ -155,7 +156,7 @@ class DQN(Agent[DQNConfig]):
         """What `predict` gives."""
         return {"q_values": self.q_values(outputs)} | ({"outputs": outputs} if self.head_shape() else {})
 
-    def _default_schedules(self, actions: int) -> tuple[Rate, Rate]:
+    def _default_schedules(self, actions: int, *, default_torso: bool) -> tuple[Rate, Rate]:
         """The schedules of epsilon and of the learning rate, unless the user gives others.
 
         The rate falls, since large steps would keep flipping the choice between actions of nearly equal value.
@@ -163,7 +164,11 @@ class DQN(Agent[DQNConfig]):
         if self.has_images():
             return Linear(1.0, 0.01, 20_000), Linear(4e-4, 1e-4, 200_000)
         steps = max(_exploration_steps(self.observation_space, actions), _SHORTEST_EXPLORATION)
-        return Linear(1.0, 0.05, steps), Linear(3e-3, 1e-4, max(50_000, 3 * steps))
+        rate_steps = max(50_000, 3 * steps)
+        has_many_features = steps == _LONGEST_FOR_FEATURES and not _count_states(self.observation_space)
+        if has_many_features and default_torso and self.registry.defaults.at_least(3):  # Older checkpoints keep theirs.
+            rate_steps = 7 * steps  # With less, some runs settle on a poor policy.
+        return Linear(1.0, 0.05, steps), Linear(3e-3, 1e-4, rate_steps)
 
     def _add_online(self, actions: int, torso: Factory | None, network: Factory | None) -> Network:
         config = self.config
@@ -211,7 +216,7 @@ def _exploration_steps(observation_space: spaces.Space[Any], actions: int) -> in
     if states := _count_states(observation_space):
         # Nothing carries over from one discrete state to another, so each action has to be tried in each of them.
         return min(15 * states * actions, 50_000)
-    return min(500 * spaces.flatdim(observation_space) * actions, 15_000)
+    return min(500 * spaces.flatdim(observation_space) * actions, _LONGEST_FOR_FEATURES)
 
 
 def _count_states(space: spaces.Space[Any]) -> int:

@@ -8,7 +8,7 @@ import tensorflow as tf
 from gymnasium import spaces
 
 import rlphase
-from rlphase import EVAL
+from rlphase import EVAL, _defaults
 from rlphase import optimizers as o
 from rlphase.schedules import Linear
 from tests.kit import TWO, VECTOR, Counting, StepCounter, Wander, keras_3_only, layers, recurrent, small, values
@@ -320,3 +320,29 @@ def test_the_replay_knows_which_actions_were_random(own_loop):
 def test_exploration_lasts_longer_with_more_states_or_features(observations, steps):
     policy = rlphase.DQN(observations, spaces.Discrete(2), torso=list).policy
     assert policy.random_share(steps // 2) == pytest.approx(0.525)
+
+
+@pytest.mark.parametrize(
+    ("observations", "torso", "steps"),
+    [
+        (spaces.Box(0, 1, (14,)), None, 50_000),
+        (spaces.Box(0, 1, (15,)), None, 105_000),
+        (spaces.Box(0, 1, (500,)), None, 105_000),
+        (spaces.Discrete(500), None, 50_000),
+        (spaces.Box(0, 1, (500,)), list, 50_000),
+        (spaces.Discrete(1000), None, 3 * 15 * 1000 * 2),
+    ],
+)
+def test_the_rate_falls_for_longer_with_many_features_and_the_default_torso(observations, torso, steps):
+    agent = rlphase.DQN(observations, spaces.Discrete(2), torso=torso)
+    assert agent.optimizers["optimizer"].learning_rate == Linear(3e-3, 1e-4, steps)
+
+
+def test_a_checkpoint_of_older_defaults_keeps_its_rate(tmp_path):
+    both_spaces = spaces.Box(0, 1, (20,)), spaces.Discrete(2)
+    with _defaults.as_of(2):
+        rlphase.DQN(*both_spaces).save(tmp_path / "older.ckpt")
+    agent = rlphase.DQN(*both_spaces)
+    agent.restore(tmp_path / "older.ckpt")
+    for opened in (agent, rlphase.load(tmp_path / "older.ckpt")):
+        assert opened.optimizers["optimizer"].learning_rate == Linear(3e-3, 1e-4, 50_000)
