@@ -43,8 +43,8 @@ def measure(name, contenders, rounds):
     """For each library: median steps per second, start-up seconds and peak megabytes."""
     if not WORKLOADS[name].runs_on_sbx:
         contenders = {library: each for library, each in contenders.items() if library != "sbx"}
-    if WORKLOADS[name].hindsight:
-        contenders = {library: each for library, each in contenders.items() if library != "bare"}
+    if WORKLOADS[name].hindsight:  # Neither the bare loops nor 0.2 have it.
+        contenders = {library: each for library, each in contenders.items() if library not in ("bare", "before")}
     started = {library: contender.ask(name) for library, contender in contenders.items()}
     timings = {library: [] for library in contenders}
     for _ in range(rounds):
@@ -96,7 +96,7 @@ def main():
             speeds, starts, memories = ([f"{c[index]:,.0f}" if c else "-" for c in columns] for index in range(3))
             peers = [column[0] for column in columns[1:] if column]
             ratio = f"{columns[0][0] / max(peers):.2f}" if peers else "-"
-            if args.before:
+            if "before" in found:
                 ratio += f" ({columns[0][0] / found['before'][0]:.2f} times before)"
             if "bare" in found:
                 ratio += f" (a bare loop: {found['bare'][0]:,.0f} steps)"
