@@ -11,7 +11,7 @@ from typing import Any, Self
 LATEST = 3
 """Version 2 changed what counts as an image and its torso, the padding of stacked discrete observations,
 and the scale of actions that are bounded on one side. Version 3 has default torsos standardise their inputs,
-keeps the padding of a stack at zero wherever observations are standardised, and lowers DQN's rate more slowly."""
+and keeps the padding of a stack at zero wherever observations are standardised."""
 UNLESS_STATED = 2
 """The version of a checkpoint that states none, because none mattered when it was written."""
 

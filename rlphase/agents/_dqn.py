@@ -76,8 +76,10 @@ class DQN(Agent[DQNConfig]):
         super().__init__(observation_space, action_space, config=config, seed=seed, phases=_default_phases)
         config = self.config
         actions = _count_actions(action_space, type(self).__name__)
-        epsilon, learning_rate = self._default_schedules(actions, default_torso=torso is None and network is None)
         self._online = self._add_online(actions, torso, network)
+        # A default torso's only weights that are not trained are its statistics. That of an older checkpoint has none.
+        standardizes = torso is None and network is None and bool(self._online.non_trainable_weights)
+        epsilon, learning_rate = self._default_schedules(actions, standardizes=standardizes)
         self._target = self.add_target("target", self._online)
         self._optimizer = self.add_optimizer("optimizer", optimizer or Adam(learning_rate), self._online)
         self._synchronization = self.add_synchronization(
@@ -156,7 +158,7 @@ class DQN(Agent[DQNConfig]):
         """What `predict` gives."""
         return {"q_values": self.q_values(outputs)} | ({"outputs": outputs} if self.head_shape() else {})
 
-    def _default_schedules(self, actions: int, *, default_torso: bool) -> tuple[Rate, Rate]:
+    def _default_schedules(self, actions: int, *, standardizes: bool) -> tuple[Rate, Rate]:
         """The schedules of epsilon and of the learning rate, unless the user gives others.
 
         The rate falls, since large steps would keep flipping the choice between actions of nearly equal value.
@@ -166,7 +168,7 @@ class DQN(Agent[DQNConfig]):
         steps = max(_exploration_steps(self.observation_space, actions), _SHORTEST_EXPLORATION)
         rate_steps = max(50_000, 3 * steps)
         has_many_features = steps == _LONGEST_FOR_FEATURES and not _count_states(self.observation_space)
-        if has_many_features and default_torso and self.registry.defaults.at_least(3):  # Older checkpoints keep theirs.
+        if has_many_features and standardizes:
             rate_steps = 7 * steps  # With less, some runs settle on a poor policy.
         return Linear(1.0, 0.05, steps), Linear(3e-3, 1e-4, rate_steps)
 
